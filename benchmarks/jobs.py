@@ -1,6 +1,8 @@
 """The jobs: who is compared with whom, and against which target."""
 
+import json
 import math
+from itertools import cycle
 from typing import Any
 
 from benchmarks.bench import CORES, Bench
@@ -113,6 +115,41 @@ def batches(bench: Bench) -> Result:
         ],
         f"Whole epochs of int64 inputs and labels from the same {tokens.stat().st_size // 2:,} tokens. "
         f"Each one's first rows were found in them. Replay reads {samples[replay][0]['shards']} shards.",
+    )
+
+
+def kinds(bench: Bench) -> Result:
+    paragraphs = [text for document in bench.inputs.documents for text in document.split("\n\n")]
+    turns = ({"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), paragraphs))
+    records = {
+        "paragraphs": ({"text": text} for text in paragraphs),
+        "chats": ({"messages": chat} for chat in zip(*[turns] * 4, strict=False)),
+    }
+    files = {"documents": bench.inputs.jsonl}
+    for name, each in records.items():
+        files[name] = bench.scratch / f"{name}.jsonl"
+        files[name].write_text("".join(json.dumps(record) + "\n" for record in each))
+    positions, packed, masked = {"position_ids": True}, {"packing": "best_fit"}, {"assistant_only": True}
+    cases = {
+        "Plain": (files["documents"], {}),
+        **{f"`position_ids`, {name}": (files[name], positions) for name in ("documents", "paragraphs")},
+        **{f"`best_fit`, {name}": (files[name], packed) for name in ("documents", "paragraphs")},
+        "A loss mask, chats": (files["chats"], masked),
+        "All three, chats": (files["chats"], positions | packed | masked),
+    }
+    run = {"tokenizer": bench.tokenizer, "cache": bench.scratch / "cache-kinds", "seconds": BATCH_SECONDS}
+    rounds = [
+        bench.workers.call("ours", "ours.kinds_of_batch", cases=cases, **run) for _ in range(bench.repeats)
+    ]
+    samples = {name: [each[name] for each in rounds] for name in cases}
+    ratios = list(medians(samples, "of_plain").items())[1:]
+    return Result(
+        "Kinds of 32 x 512 batch, warm",
+        {"us": "µs a batch", "of_plain": "Times the plain batch"},
+        samples,
+        [Target(f"{name}, against a plain batch", ratio, "at most", 4) for name, ratio in ratios],
+        f"The text as {len(bench.inputs.documents):,} documents, as {len(paragraphs):,} paragraphs, and as "
+        "chats of four paragraphs.",
     )
 
 
@@ -280,4 +317,4 @@ def cold(bench: Bench) -> Result:
     )
 
 
-JOBS = {job.__name__: job for job in (prepare, batches, train, start, inputs, cold, gpu)}
+JOBS = {job.__name__: job for job in (prepare, batches, kinds, train, start, inputs, cold, gpu)}

@@ -3,6 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lm_datamodules.moved import forward_old_paths
+
+forward_old_paths()
+
 # Names are imported on first use, so that a worker that only tokenizes never imports torch.
 if TYPE_CHECKING:
     from lm_datamodules.analysis.inspect import inspect

@@ -5,6 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,22 +14,26 @@ import torch.distributed as dist
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
+from lm_datamodules.batches.identity import describe_changes
+from lm_datamodules.batches.loader import Loader, TrainingLoader
+from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.batches.run import Progress, Run
+from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.errors import ConfigError, LMDataError, LMDataWarning, naming_stage
+from lm_datamodules.files.memo import digest
 from lm_datamodules.history import History
-from lm_datamodules.loading import fit_loop
-from lm_datamodules.loading.cursor import Cursor
-from lm_datamodules.loading.loader import Loader, TrainingLoader
-from lm_datamodules.loading.opened import Layout, OpenCurriculum
-from lm_datamodules.loading.ranks import is_distributed, on_every_rank
-from lm_datamodules.loading.resume import describe_changes
-from lm_datamodules.loading.run import Progress, Run, layout_of, run_of
-from lm_datamodules.loading.shutdown import close_group_at_exit
 from lm_datamodules.settings import SharedSettings, StageSettings, check_count, check_stages
-from lm_datamodules.storage import digest
-from lm_datamodules.store.corpus import Corpus, SplitName
+from lm_datamodules.store.corpus import CorpusSupplies
 from lm_datamodules.store.folders import Cache, RemoteFolder
 from lm_datamodules.store.sharing import check_shared_rules, warn_of_trained_evaluation_files
+from lm_datamodules.store.supply import SplitName
+from lm_datamodules.store.text import tell_namesakes_apart
 from lm_datamodules.tokenization import Tokenizer, load_tokenizer
+from lm_datamodules.trainer import internals
+from lm_datamodules.trainer.callback import CurriculumCallback
+from lm_datamodules.trainer.ranks import is_distributed, on_every_rank
+from lm_datamodules.trainer.settings import settings_of
+from lm_datamodules.trainer.shutdown import close_group_at_exit
 
 # A stage's settings, and its sources by split.
 Declared = tuple[StageSettings, dict[SplitName, Any]]
@@ -40,7 +45,8 @@ class BaseDataModule(LightningDataModule, ABC):
         self.shared = shared
         self._opened: OpenCurriculum | None = None
         self._run: Run | None = None
-        self._cursor = self._latest_cursor = Cursor()  # Of the last fit, and of the last Trainer call.
+        # The callbacks of the last fit, and of the last Trainer call.
+        self._fit = self._latest = CurriculumCallback()
         self._prepare_error: Exception | None = None
 
     @abstractmethod
@@ -61,7 +67,7 @@ class BaseDataModule(LightningDataModule, ABC):
         # The last moment at which "not set" can be told from Lightning's stand-in of 1000 epochs.
         fitting = trainer is not None and trainer.state.fn == TrainerFn.FITTING
         if trainer is not None and fitting and trainer.max_epochs is None and not self._endless:
-            fit_loop.limit_epochs(trainer, -1)
+            internals.limit_epochs(trainer, -1)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -96,18 +102,18 @@ class BaseDataModule(LightningDataModule, ABC):
     @property
     def progress(self) -> Progress:
         """Where the Trainer stands in the curriculum."""
-        if self._cursor.run is None:
+        if not hasattr(self._fit, "cursor"):
             raise LMDataError("`progress` is known once Trainer.fit has set this DataModule up.")
-        return self._cursor.progress()
+        return self._fit.cursor.progress()
 
     @property
     def history(self) -> History:
         """The stages begun and the validations that `CurriculumMetrics` has logged, across resumes."""
-        return self._cursor.history
+        return self._fit.chronicle.history
 
     def stage_end_losses(self) -> dict[str, float]:
         """Each ended stage's validation loss as it ended, for the weights being trained or scored."""
-        return self._latest_cursor.stage_end_losses()
+        return self._latest.stage_end_losses()
 
     def tokens_per_byte(self, split: SplitName = "val") -> dict[str, float]:
         """Each validation or test set's tokens per byte of text, in the order of the loaders."""
@@ -132,10 +138,10 @@ class BaseDataModule(LightningDataModule, ABC):
     def setup(self, stage: str | None = None) -> None:
         """Open the stores. In a distributed job every rank must call it."""
         cache = Cache(self.shared.cache_dir)
-        corpora: list[Corpus] = []
+        corpora: list[CorpusSupplies] = []
         fitting = stage in (None, "fit")
 
-        def find_sources() -> list[dict[str, Any]]:
+        def find_sources() -> list[dict[SplitName, Any]]:
             error, self._prepare_error = self._prepare_error, None
             if error is not None:
                 raise error
@@ -157,7 +163,7 @@ class BaseDataModule(LightningDataModule, ABC):
             close_group_at_exit()
 
     def on_exception(self, exception: BaseException) -> None:
-        close_group_at_exit(self._latest_cursor.stopped_together)
+        close_group_at_exit(self._latest.stopped_together)
 
     def train_dataloader(self, epoch: int | None = None) -> TrainingLoader:
         """This rank's batches of `epoch`. Unset, it is the Trainer's epoch, or 0 without one."""
@@ -167,24 +173,24 @@ class BaseDataModule(LightningDataModule, ABC):
         opened, first_row = run.curriculum, 0
         if epoch is None and trainer is not None:
             # `estimated_stepping_batches` asks for a loader before a checkpoint's counters are restored.
-            epoch = max(trainer.current_epoch, self._cursor.position.epoch)
+            epoch = max(trainer.current_epoch, self._fit.cursor.position.epoch)
             if epoch in run.schedule:
-                first_row = self._cursor.first_row(epoch)
+                first_row = self._fit.cursor.first_row(epoch)
             else:  # A finished run was resumed: Lightning asks for a loader, then stops.
                 epoch = len(run.schedule.epochs) - 1
         index = epoch or 0
-        layout = run.layout(index) if trainer is not None else self._layout()
-        batches = opened.training_batches(run.schedule[index], layout, first_row)
+        settings = run.settings if trainer is not None else self._run_settings()
+        batches = opened.training_batches(run.schedule[index], settings, first_row)
         return TrainingLoader(batches, index, opened.identity(index + 1), *self._loader_settings())
 
     def _evaluation_loaders(self, split: SplitName) -> dict[str, Loader]:
-        opened, layout = self.opened, self._layout()
+        opened, settings = self.opened, self._run_settings()
         trainer, names = self._running_trainer, opened.having(split)
         if not names and trainer is not None and trainer.state.fn != TrainerFn.FITTING:
             remedy = "a `test_source`" if split == "test" else "a `val_source`, or a `val_fraction` above 0"
             raise ConfigError(f"No stage has {split} data. Give a stage {remedy}.")
         return {
-            name: Loader(opened.evaluation_batches(name, split, layout), *self._loader_settings())
+            name: Loader(opened.evaluation_batches(name, split, settings), *self._loader_settings())
             for name in names
         }
 
@@ -200,17 +206,18 @@ class BaseDataModule(LightningDataModule, ABC):
         if local_copy and any(corpus.settings.packing == "best_fit" for corpus in corpora):
             for index in OpenCurriculum(
                 corpora, self.shared, self.tokenizer, cache, self._endless
-            ).row_indexes():
+            ).row_tables():
                 index.build()
 
-    def _corpora(self, cache: Cache, refresh: bool = False) -> list[Corpus]:
+    def _corpora(self, cache: Cache, refresh: bool = False) -> list[CorpusSupplies]:
         tokenizer, corpora = self.tokenizer, []
         for settings, sources in self.declared():
             with naming_stage(settings.name):
-                corpora.append(Corpus(settings, sources, tokenizer, cache, refresh))
+                corpora.append(CorpusSupplies(settings, sources, tokenizer, cache, refresh))
+        tell_namesakes_apart(supply for corpus in corpora for supply in corpus.given.values())
         return corpora
 
-    def _open_corpora(self, corpora: list[Corpus], cache: Cache) -> OpenCurriculum:
+    def _open_corpora(self, corpora: list[CorpusSupplies], cache: Cache) -> OpenCurriculum:
         opened = OpenCurriculum(corpora, self.shared, self.tokenizer, cache, self._endless)
         check_shared_rules(corpora)
         warn_of_trained_evaluation_files(corpora)
@@ -229,26 +236,16 @@ class BaseDataModule(LightningDataModule, ABC):
         """Plan the run, and set the Trainer up for it."""
         trainer = self._running_trainer
         if trainer is None:
-            self._run = Run(opened, self._layout()) if fitting else self._run
+            self._run = Run(opened, self._run_settings()) if fitting else self._run
             return
         self._check_batch_format(trainer)
         # Batches are cheapest in the main process, whatever Lightning's rule of thumb says.
         warnings.filterwarnings("ignore", "The '.*_dataloader' does not have many workers")
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        cursor = next((each for each in callbacks if isinstance(each, Cursor)), None) or Cursor()
-        callbacks[:] = [cursor, *(each for each in callbacks if each is not cursor)]
-        self._latest_cursor, cursor.curriculum = cursor, opened
-        if not fitting:
-            return
-        self._cursor = cursor
-        if cursor.run is None or trainer.max_epochs != cursor.set_max_epochs:
-            cursor.given_max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
-        self._run = run_of(opened, trainer, cursor.given_max_epochs)
-        cursor.begin_fit(self._run)
-        limits = (self.num_epochs, cursor.given_max_epochs)
-        cursor.set_max_epochs = min((each for each in limits if each is not None and each >= 0), default=-1)
-        fit_loop.limit_epochs(trainer, cursor.set_max_epochs)
-        trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
+        self._latest = CurriculumCallback.of(trainer, opened)
+        if fitting:
+            self._fit = self._latest
+            self._fit.begin_fit(trainer, self.num_epochs)
+            self._run = self._fit.cursor.run
 
     def _check_batch_format(self, trainer: Trainer) -> None:
         base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
@@ -277,7 +274,7 @@ class BaseDataModule(LightningDataModule, ABC):
 
     def _fit_run(self) -> Run:
         if self._run is None:
-            self._run = Run(self.opened, self._layout())
+            self._run = Run(self.opened, self._run_settings())
         return self._run
 
     @property
@@ -285,10 +282,14 @@ class BaseDataModule(LightningDataModule, ABC):
         running = self.trainer is not None and self.trainer.state.status == TrainerStatus.RUNNING
         return self.trainer if running else None
 
-    def _layout(self) -> Layout:
+    def _run_settings(self) -> RunSettings:
         if self._running_trainer is not None:
-            return layout_of(self._running_trainer)
-        return Layout(dist.get_world_size(), dist.get_rank()) if is_distributed() else Layout()
+            return replace(settings_of(self._running_trainer), max_steps=-1)
+        return (
+            RunSettings(processes=dist.get_world_size(), rank=dist.get_rank())
+            if is_distributed()
+            else RunSettings()
+        )
 
     def _loader_settings(self) -> tuple[int, bool]:
         pin_memory, trainer = self.shared.pin_memory, self._running_trainer

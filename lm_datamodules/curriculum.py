@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lm_datamodules.base import BaseDataModule, Declared
+from lm_datamodules.batches.loader import Loader
 from lm_datamodules.errors import ConfigError
-from lm_datamodules.loading.loader import Loader
 from lm_datamodules.settings import BatchFormat, SharedSettings, check_stages
 from lm_datamodules.stage import StageDataModule
 

@@ -1,7 +1,7 @@
 """The errors that the library raises on purpose. Each message names the cause and the remedy."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
@@ -70,3 +70,9 @@ def printable(text: str) -> str:
         char if char.isprintable() or char in "\n\t" else char.encode("unicode_escape").decode()
         for char in text
     )
+
+
+def list_some(values: Iterable[object], limit: int = 20) -> str:
+    values = list(values)
+    shown = ", ".join(f"{value!r:.80}" for value in values[:limit]) or "none"
+    return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_datamodules.errors import LMDataError
-from lm_datamodules.storage import atomic_write
+from lm_datamodules.files.writing import atomic_write
 
 HISTORY_FILE = "curriculum.json"
 HISTORY_FORMAT = 1

@@ -13,7 +13,7 @@ from lm_datamodules.errors import ConfigError, LMDataWarning, naming_stage
 from lm_datamodules.sources import Source, as_source
 from lm_datamodules.sources.filters import checked_filters
 from lm_datamodules.sources.hub import HubSource
-from lm_datamodules.sources.hub_corpora import TinyShakespeareSource, WikiTextArticles
+from lm_datamodules.sources.hub.corpora import TinyShakespeareSource, WikiTextArticles
 from lm_datamodules.stage import SourceLike, StageDataModule
 
 # By difficulty: seq_len, and the parts of the corpus.

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from lm_datamodules.base import BaseDataModule, Declared
+from lm_datamodules.batches.loader import Loader
 from lm_datamodules.errors import naming_stage
-from lm_datamodules.loading.loader import Loader
 from lm_datamodules.settings import BatchFormat, Packing, SharedSettings, StageSettings, check_stages
 from lm_datamodules.sources import Source
 from lm_datamodules.sources.tokens import TokenSource
-from lm_datamodules.store.corpus import SplitName, check_given
+from lm_datamodules.store.corpus import check_given
+from lm_datamodules.store.supply import SplitName
 
 # Path comes last: when it saves a config, jsonargparse would take anything for one and write its str().
 SourceLike = str | list[str] | Source | TokenSource | Path

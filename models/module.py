@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from lm_datamodules.base import BaseDataModule
+from lm_datamodules.batches.dataset import Batch
 from lm_datamodules.documents import IGNORED
 from lm_datamodules.errors import ConfigError
-from lm_datamodules.loading.batches import Batch
 from lm_datamodules.metrics import CurriculumMetrics
 
 from .gpt import GPT, check_shape

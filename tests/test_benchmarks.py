@@ -46,7 +46,8 @@ class InProcess:
         if function == "training.gpu_name":
             return "NVIDIA H100 PCIe"
         arguments = json.loads(json.dumps(arguments, default=os.fspath))
-        return getattr(training, function.removeprefix("training."))(**arguments)
+        module, name = function.split(".")
+        return getattr({"training": training, "ours": ours}[module], name)(**arguments)
 
 
 def test_no_paragraph_comes_twice_and_none_is_lost(prose):
@@ -152,3 +153,12 @@ def test_the_command_reports_a_failed_job_and_runs_the_rest(prose, tmp_path, mon
     assert record["failed"] == {"fails": "wrong ids"}
     assert record["jobs"]["counts"]["samples"] == {"Ours": [{"n": record["text"]["documents"]}]}
     assert all(part in printed for part in ("`fails` failed", "A trial only", "## Count", "| CPU |"))
+
+
+def test_every_kind_of_batch_is_timed_against_the_plain_one(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr(jobs, "BATCH_SECONDS", 0)
+    bench = Bench(inputs, InProcess(), tmp_path, repeats=1)
+    bench.tokenizer = "bytes"
+    result = jobs.kinds(bench)
+    assert result.samples["Plain"][0]["of_plain"] == 1
+    assert len(result.targets) == 6 and all(target.value > 0 for target in result.targets)

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from lm_datamodules.errors import ConfigError, LMDataWarning, StoreError
 from lm_datamodules.sources.tokens import RandomTokenSource
-from lm_datamodules.store import export as exporting
-from lm_datamodules.store.export import FORMATS, Vocabulary, export
+from lm_datamodules.token_files import survey
+from lm_datamodules.token_files.export import FORMATS, export
+from lm_datamodules.token_files.survey import Vocabulary
 from tests.support import token_files
 from tests.support.token_files import DOCUMENTS, ENDS, EOS, IDS, attached, ends_of, ids_of, stream_of
 
@@ -68,9 +69,9 @@ def test_the_bytes_are_those_of_the_specification(format, size, name, content, d
 def test_block_and_file_sizes_change_nothing(tmp_path_factory, texts, block):
     documents = [[*text, EOS] for text in texts]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(exporting, "BLOCK_TOKENS", block)
-        patch.setattr(exporting, "LLMC_SHARD_TOKENS", 16 + block)
-        patch.setattr(exporting, "MEGATRON_SEQUENCE_TOKENS", block + 2)
+        patch.setattr(survey, "BLOCK_TOKENS", block)
+        patch.setattr("lm_datamodules.token_files.llmc.LLMC_SHARD_TOKENS", 16 + block)
+        patch.setattr("lm_datamodules.token_files.megatron.MEGATRON_SEQUENCE_TOKENS", block + 2)
         for format in FORMATS:
             bench = Bench(tmp_path_factory.mktemp(format))
             stream = bench.stream(documents)
@@ -105,7 +106,7 @@ def test_llmc_tokens_are_not_shifted_twice(start, bench, tmp_path):
 
 
 def test_llmc_shards_are_even(bench, monkeypatch):
-    monkeypatch.setattr(exporting, "LLMC_SHARD_TOKENS", 5)
+    monkeypatch.setattr("lm_datamodules.token_files.llmc.LLMC_SHARD_TOKENS", 5)
     bench.export(bench.stream(), "llmc")
     assert sorted((len(file) - 1024) // 2 for file in contents(bench.output).values()) == [3, 4, 4]
 
@@ -165,7 +166,7 @@ def test_a_stage_stays_inside_the_output(bench):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_memory_is_bounded(format, bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "BLOCK_TOKENS", 1 << 16)
+    monkeypatch.setattr(survey, "BLOCK_TOKENS", 1 << 16)
     source = RandomTokenSource(tokens=4_000_000)
     source.attach(tmp_path / "cache")
     stages = {"s": {"train": stream_of(source)}}

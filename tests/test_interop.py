@@ -5,7 +5,8 @@ from itertools import accumulate, chain
 import numpy as np
 import pytest
 
-from lm_datamodules.store.export import Vocabulary, export
+from lm_datamodules.token_files.export import export
+from lm_datamodules.token_files.survey import Vocabulary
 from tests.support.token_files import attached, datatrove, ends_of, ids_of, stream_of
 
 pytestmark = pytest.mark.interop

@@ -26,7 +26,8 @@ from lm_datamodules import (
     WikiTextDataModule,
 )
 from lm_datamodules.cli.config import config_parser, load_data
-from lm_datamodules.sources import hub_client, hub_pieces
+from lm_datamodules.sources.hub import client as hub_client
+from lm_datamodules.sources.hub import pieces as hub_pieces
 from tests.support import hub_corpora
 from tests.support.hub import hub_fixture, parquet  # noqa: F401
 

@@ -1,6 +1,7 @@
 """The order of the data: the shuffle, the mix, the cut into batches, and best-fit packing."""
 
 import itertools
+import tracemalloc
 from collections import Counter
 from fractions import Fraction
 
@@ -128,13 +129,50 @@ class TestBatching:
         assert served(TrainingBatching(15, 4, 3, drop_last=False))[-1] == [[12], [13], [14]]
 
 
+def packed(lengths, seq_len):
+    """(row, start, stop) for each span."""
+    spans, counts = best_fit(np.cumsum([0, *lengths]), seq_len)
+    return np.column_stack([np.arange(len(counts)).repeat(counts), spans]).tolist()
+
+
+def packed_one_by_one(lengths, seq_len):
+    spans, rests, start = [], [], 0
+    for stop in itertools.accumulate(lengths):
+        while stop - start > seq_len:
+            spans.append([len(spans), start, start + seq_len + 1])
+            start += seq_len
+        rests += [(start, stop)] * (stop - start > 1)
+        start = stop
+    first, rooms = len(spans), {}  # In the order in which the rows were last added to.
+    for start, stop in sorted(rests, key=lambda rest: rest[0] - rest[1]):
+        fitting = [row for row in reversed(rooms) if rooms[row] >= stop - start]
+        row = min(fitting, key=rooms.get, default=first + len(rooms))
+        rooms[row] = rooms.pop(row, seq_len) - (stop - start)
+        spans.append([row, start, stop])
+    return sorted(spans)
+
+
 class TestBestFit:
+    @settings(max_examples=300)
+    @given(st.lists(st.integers(0, 6) | st.integers(0, 70), max_size=80), st.integers(1, 32))
+    def test_the_rows_are_those_of_placing_one_document_at_a_time(self, lengths, seq_len):
+        assert packed(lengths, seq_len) == packed_one_by_one(lengths, seq_len)
+
+    def test_three_million_tiny_documents_take_little_memory(self):
+        bounds = np.cumsum(np.random.default_rng(0).integers(2, 9, 3_000_000))
+        tracemalloc.start()
+        try:
+            spans, _ = best_fit(bounds, 512)
+            assert len(spans) == len(bounds) - 1 and tracemalloc.get_traced_memory()[1] < 130e6
+        finally:
+            tracemalloc.stop()
+
     @quick
     @given(st.lists(st.integers(1, 40), min_size=1, max_size=60), st.integers(2, 16))
     def test_documents_that_fit_stay_whole_and_no_target_is_lost(self, lengths, seq_len):
         stops = np.cumsum(lengths)
         starts = stops - lengths
-        spans = best_fit(starts, stops, seq_len).tolist()
+        spans = packed(lengths, seq_len)
         targets = sorted(at for _, start, stop in spans for at in range(start + 1, stop))
         assert targets == sorted(set(range(stops[-1])) - set(starts.tolist()))
         whole = {(start, stop) for _, start, stop in spans}
@@ -144,8 +182,7 @@ class TestBestFit:
             assert sum(sizes) <= seq_len or sizes == [seq_len + 1]
 
     def test_each_document_takes_the_tightest_row(self):
-        stops = np.cumsum([3, 6, 4, 7])
-        assert best_fit(stops - [3, 6, 4, 7], stops, 10).tolist() == [
+        assert packed([3, 6, 4, 7], 10) == [
             [0, 0, 3],
             [0, 13, 20],
             [1, 3, 9],

@@ -233,8 +233,10 @@ class TestMistakes:
             StageDataModule(**good | settings)
 
     def test_a_custom_source_cannot_hide_a_method_by_accident(self):
+        source = IterableSource([], cache_key="a")
+        source.contents = ["text"]
         with pytest.raises(LMDataError, match="`contents` is a method"):
-            IterableSource([], cache_key="a").contents = ["text"]
+            StageDataModule(name="a", source=source, seq_len=8, batch_size=2)
 
     def test_too_few_tokens(self):
         with pytest.raises(LMDataError, match=r"Stage 'a': .* 10 row.*101 training tokens.* takes 11"):

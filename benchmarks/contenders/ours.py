@@ -3,7 +3,7 @@
 import os
 import time
 from contextlib import nullcontext
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,9 +13,10 @@ import tokenizers  # noqa: F401 (imported off the clock, like the peers' librari
 import zstandard
 
 from benchmarks.contenders.common import LENGTH, ROWS, Sample, clock, digest_of, time_batches, usage
-from lm_datamodules import CurriculumDataModule, StageDataModule
+from lm_datamodules import CurriculumDataModule, FileSource, StageDataModule
+from lm_datamodules.files.mapping import MappedFile, is_resident
+from lm_datamodules.files.runs import Runs
 from lm_datamodules.store import piece
-from lm_datamodules.store.mapping import MappedFile
 
 try:
     import pyarrow.json
@@ -24,7 +25,7 @@ except ImportError:  # Only the Parquet job needs it.
     pyarrow = None
 
 
-def _stage(files: list[str], name: str = "text", **settings: Any) -> StageDataModule:
+def _stage(files: list[str] | FileSource, name: str = "text", **settings: Any) -> StageDataModule:
     return StageDataModule(name=name, source=files, seq_len=LENGTH, batch_size=ROWS, **settings)
 
 
@@ -106,7 +107,7 @@ def wait_for_data(
     if cold and resident > 0.05:
         raise RuntimeError(f"{resident:.0%} of the shards stay in the page cache. Put --work on a disk.")
     data, waits = _opened(_stage(files, tokenizer=tokenizer, cache_dir=cache)), []
-    with nullcontext() if read_ahead else mock.patch.object(MappedFile, "read_ahead", lambda *_: None):
+    with nullcontext() if read_ahead else mock.patch.object(Runs, "read_ahead", lambda *_: None):
         asked = time.perf_counter()
         for _ in islice(data.train_dataloader(), steps):
             waits.append(1e3 * (time.perf_counter() - asked))
@@ -132,4 +133,27 @@ def _evict(path: Path) -> None:
 
 def _residency(path: Path) -> list[bool]:
     mapped = MappedFile(str(path), 0)
-    return [mapped.is_resident(offset) for offset in range(0, len(mapped.view), 2**18)]
+    return [is_resident(mapped.address + offset) for offset in range(0, len(mapped.view), 2**18)]
+
+
+def kinds_of_batch(cases: dict[str, Any], tokenizer: str, cache: str, seconds: float) -> dict[str, Sample]:
+    """Each case is a file and its settings. They take turns by the epoch, since a machine's speed drifts."""
+    stages = {}
+    for name, (file, settings) in cases.items():
+        source = FileSource(file, assistant_only=settings.pop("assistant_only", False))
+        stages[name] = _opened(
+            _stage(source, tokenizer=tokenizer, cache_dir=cache, val_fraction=0, **settings)
+        )
+    times: dict[str, list[float]] = {name: [] for name in cases}
+    deadline = time.perf_counter() + seconds * len(cases)
+    for epoch in count():
+        for name, data in stages.items():
+            start = time.perf_counter()
+            batches = sum(1 for _ in data.train_dataloader(epoch))
+            times[name].append(1e6 * (time.perf_counter() - start) / batches)
+        if time.perf_counter() > deadline:
+            break
+    plain = np.median(next(iter(times.values())))
+    return {
+        name: {"us": np.median(each), "of_plain": np.median(each) / plain} for name, each in times.items()
+    }

@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks.contenders.common import Sample
 from lm_datamodules import StageDataModule
-from lm_datamodules.loading.loader import TrainingLoader
+from lm_datamodules.batches.loader import TrainingLoader
 
 _LEARNING_RATE, _BETAS, _WEIGHT_DECAY = 1e-3, (0.9, 0.99), 0.1
 # A machine's speed drifts by more than the two loops differ, so they take short turns in one process.

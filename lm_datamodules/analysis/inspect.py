@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_datamodules.analysis.inspect_result import InspectedBatch, InspectedRow, Inspection, Passage, Segment
-from lm_datamodules.analysis.plan_run import TrainerSettings, open_run, trainer_settings
+from lm_datamodules.analysis.plan_run import open_run
 from lm_datamodules.base import BaseDataModule
+from lm_datamodules.batches.gather import Gather
+from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.documents import IGNORED
 from lm_datamodules.errors import ConfigError
-from lm_datamodules.loading.opened import OpenCurriculum
-from lm_datamodules.loading.run import Run
 from lm_datamodules.sampling.schedule import Stream
 from lm_datamodules.settings import check_count
 from lm_datamodules.tokenization import Tokenizer
@@ -42,13 +44,13 @@ def inspect(
         step: Counts from 0, like the `step` that Lightning's loggers write beside a training loss, and
             like `trainer.global_step` while the step's batches are being trained on.
     """
-    settings = trainer_settings(
+    settings = RunSettings.from_arguments(
         devices, num_nodes, accumulate_grad_batches, limit_train_batches, max_epochs, max_steps
     )
     return inspect_step(data, step, settings)
 
 
-def inspect_step(data: BaseDataModule, step: int, settings: TrainerSettings) -> Inspection:
+def inspect_step(data: BaseDataModule, step: int, settings: RunSettings) -> Inspection:
     check_count("step", step, least=0)
     run, step = open_run(data, settings), int(step)
     epoch = run.schedule[_epoch_of(run, step)]
@@ -84,12 +86,19 @@ def _epoch_of(run: Run, step: int) -> int:
 
 def _row(curriculum: OpenCurriculum, stream: Stream, index: int) -> InspectedRow:
     windows, split = curriculum.windows(stream), curriculum.splits[stream.stage]["train"]
-    tokens, targets, _ = windows.read(index)
-    labels = np.where(targets, tokens.astype(np.int64), IGNORED)
+    row, only = np.array([index]), np.zeros(1, np.int64)
+    gather = Gather([windows], only, row, only, (1, 1), curriculum.shared.batch_format)
+    (tokens,) = gather.tokens(0)
+    (labels,) = gather.labels(0, tokens[None])
+    spans = np.column_stack(windows.spans(row)[1:]).tolist()
+    targets = labels != IGNORED
+    if curriculum.shared.batch_format != "hf":
+        mask = windows.stream.read_mask(spans[0][0], spans[0][0] + 1)
+        targets = np.append(mask is None or bool(mask[0]), targets)
     # Unshifted labels end where the inputs do, so the window's last token isn't in the batch.
     width = stream.seq_len + (curriculum.shared.batch_format != "hf")
     passages, at = [], 0
-    for span_start, span_stop in windows.spans(index):
+    for span_start, span_stop in spans:
         span_stop = min(span_stop, span_start + width - at)
         ends = windows.stream.document_ends(span_start, span_stop - 1).tolist()
         for start, stop in pairwise(sorted({span_start, *ends, span_stop})):
@@ -106,7 +115,7 @@ def _row(curriculum: OpenCurriculum, stream: Stream, index: int) -> InspectedRow
         padding_tokens=max(0, stream.seq_len - at),
         passages=passages,
         input_ids=tokens[:-1].tolist(),
-        labels=labels[width - stream.seq_len : width].tolist(),
+        labels=labels.tolist(),
     )
 
 

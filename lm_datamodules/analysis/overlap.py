@@ -12,10 +12,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_datamodules.loading.opened import OpenCurriculum
-from lm_datamodules.store.corpus import Split
+from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.store.parts import LONG_DOCUMENT, VAL, Holdout
 from lm_datamodules.store.reader import Store
+from lm_datamodules.store.supply import Split
 
 HASHES_AT_ONCE = 2**21
 # A table of the held-out hashes' low bits spares nearly every training hash a binary search.

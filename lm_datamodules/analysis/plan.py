@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from lm_datamodules.analysis.overlap import documents_in_use, find_overlaps
 from lm_datamodules.analysis.plan_result import (
     Plan,
@@ -12,10 +14,11 @@ from lm_datamodules.analysis.plan_result import (
     PlannedStage,
     PlannedWindows,
 )
-from lm_datamodules.analysis.plan_run import TrainerSettings, open_run, trainer_settings
+from lm_datamodules.analysis.plan_run import open_run
 from lm_datamodules.base import BaseDataModule
+from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.errors import LMDataWarning
-from lm_datamodules.loading.run import Run
 from lm_datamodules.sampling.schedule import Stream
 
 
@@ -42,13 +45,13 @@ def plan(
         max_epochs: The Trainer's limit, if it has one.
         max_steps: The Trainer's limit, or -1.
     """
-    settings = trainer_settings(
+    settings = RunSettings.from_arguments(
         devices, num_nodes, accumulate_grad_batches, limit_train_batches, max_epochs, max_steps
     )
     return make_plan(data, settings)
 
 
-def make_plan(data: BaseDataModule, settings: TrainerSettings) -> Plan:
+def make_plan(data: BaseDataModule, settings: RunSettings) -> Plan:
     run = open_run(data, settings)
     epochs = _merged(_epochs(run, settings)) if settings.limit_train_batches else []
     overlaps, unchecked = find_overlaps(run.curriculum)
@@ -64,7 +67,7 @@ def make_plan(data: BaseDataModule, settings: TrainerSettings) -> Plan:
     elif steps != whole:
         stopped_by = "max_steps" if steps == run.max_steps else "max_epochs"
     return Plan(
-        processes=run.layout(0).processes,
+        processes=settings.processes,
         total_epochs=None if steps is None else sum(each.count or 0 for each in epochs),
         total_steps=steps,
         total_tokens=_total(epochs, "tokens"),
@@ -78,9 +81,9 @@ def make_plan(data: BaseDataModule, settings: TrainerSettings) -> Plan:
     )
 
 
-def _epochs(run: Run, settings: TrainerSettings) -> Iterator[PlannedEpochs]:
+def _epochs(run: Run, settings: RunSettings) -> Iterator[PlannedEpochs]:
     """The epochs that the run reaches. An endless stage's come many at a time, so any number is quick."""
-    changes = [epoch for scheduler in settings.callbacks for epoch in scheduler.epochs]
+    changes = list(settings.accumulation)
     index, last_step = 0, run.last_step
     while last_step is None or run.steps_before(index) < last_step:
         left = None if last_step is None else last_step - run.steps_before(index)
@@ -172,6 +175,6 @@ def _windows(run: Run, stream: Stream) -> PlannedWindows:
     if windows.packed is not None:
         tail, padding = 0, windows.packed.padding()
     else:
-        ((start, stop),) = windows.spans(windows.count - 1)
+        _, start, stop = (int(each[0]) for each in windows.spans(np.array([windows.count - 1])))
         tail, padding = windows.stream.tokens - stop, max(0, windows.seq_len - (stop - start))
     return PlannedWindows(stream.seq_len, stream.mixed_in, windows.count, tail, padding)

@@ -13,7 +13,7 @@ import jinja2
 from lm_datamodules.analysis.report_runs import Comparison, load_runs
 from lm_datamodules.analysis.report_tables import MatrixRow, final_rows, matrix_rows, mix_rows
 from lm_datamodules.errors import ConfigError, LMDataError, LMDataWarning, import_extra
-from lm_datamodules.storage import atomic_write
+from lm_datamodules.files.writing import atomic_write
 from lm_datamodules.terminal import one_line
 
 

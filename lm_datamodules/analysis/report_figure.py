@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from matplotlib.transforms import Affine2D, BboxTransformTo, ScaledTranslation, blended_transform_factory
 from numpy.typing import NDArray
 
-from lm_datamodules.analysis.report_runs import Comparison, Group, Run, schedules, unique
+from lm_datamodules.analysis.report_runs import Comparison, Group, RecordedRun, schedules, unique
 from lm_datamodules.analysis.report_tables import Cell, final_rows, token_unit
 from lm_datamodules.terminal import one_line
 
@@ -109,7 +109,7 @@ def draw(comparison: Comparison) -> Figure:
     return figure
 
 
-def curve(run: Run, name: str, metric: str) -> Curve:
+def curve(run: RecordedRun, name: str, metric: str) -> Curve:
     points = {
         each.tokens: each.sets[name][metric]
         for each in run.history.validations
@@ -181,7 +181,7 @@ def _isolated(values: Floats) -> NDArray[np.bool_]:
     return np.asarray(drawn[1:-1] & ~drawn[:-2] & ~drawn[2:])
 
 
-def _settled_limits(runs: list[Run], name: str) -> tuple[float, float] | None:
+def _settled_limits(runs: list[RecordedRun], name: str) -> tuple[float, float] | None:
     """An axis that leaves out the fall from random weights, which would flatten everything after it."""
     every: list[float] = []
     settled: list[float] = []

@@ -27,7 +27,7 @@ class Band(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class RecordedRun:
     file: Path
     history: History
 
@@ -41,7 +41,7 @@ class Run:
     def last(self) -> Validation | None:
         return self.history.validations[-1] if self.history.validations else None
 
-    def leads_to(self, other: "Run") -> bool:
+    def leads_to(self, other: "RecordedRun") -> bool:
         """Whether `other` has this run's stages at the same places, as far as this run has come."""
         mine, theirs = self.bands, other.bands
         # Padding and dropped rows move a boundary a little from seed to seed.
@@ -62,14 +62,14 @@ class Group:
     """The runs that share a label: seeds of one experiment."""
 
     label: str
-    runs: list[Run]
+    runs: list[RecordedRun]
 
     @property
     def finished(self) -> bool:
         return any(run.history.finished for run in self.runs)
 
     @property
-    def final_runs(self) -> list[Run]:
+    def final_runs(self) -> list[RecordedRun]:
         """The runs whose last scores are averaged: a half-trained seed would skew the finished ones."""
         return [run for run in self.runs if run.history.finished == self.finished]
 
@@ -82,7 +82,7 @@ class Comparison:
     notes: list[str]
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[RecordedRun]:
         return [run for group in self.groups for run in group.runs]
 
     @property
@@ -109,9 +109,9 @@ def unique(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def schedules(runs: Iterable[Run]) -> list[Run]:
+def schedules(runs: Iterable[RecordedRun]) -> list[RecordedRun]:
     """One run, the furthest along, for each different placing of the stages."""
-    found: list[Run] = []
+    found: list[RecordedRun] = []
     for run in sorted(runs, key=lambda run: (-len(run.bands), -run.history.tokens)):
         if not any(run.leads_to(other) for other in found):
             found.append(run)
@@ -126,7 +126,7 @@ def load_runs(arguments: Sequence[str | os.PathLike[str]]) -> Comparison:
         raise ConfigError(f"A report needs at least one run: a {HISTORY_FILE}, or a folder that holds one.")
     notes: list[str] = []
     # A file that is named twice must not count as two seeds.
-    found: dict[tuple[str | None, Path], Run] = {}
+    found: dict[tuple[str | None, Path], RecordedRun] = {}
     homes: dict[Path, Path] = {}
     for argument in arguments:
         label, paths = _split_label(argument)
@@ -138,7 +138,7 @@ def load_runs(arguments: Sequence[str | os.PathLike[str]]) -> Comparison:
                 notes.append(_versions_note(run, versions[:-1]))
 
     names = _folder_labels(homes)
-    by_label: dict[str, dict[Path, Run]] = defaultdict(dict)
+    by_label: dict[str, dict[Path, RecordedRun]] = defaultdict(dict)
     for (label, resolved), run in found.items():
         by_label[label or names[run.file]][resolved] = run
     groups = [Group(label, list(runs.values())) for label, runs in by_label.items()]
@@ -198,7 +198,7 @@ def _history_files(root: Path) -> Iterable[Path]:
         seen.add(real)
 
 
-def _read(file: Path) -> Run:
+def _read(file: Path) -> RecordedRun:
     try:
         history = History.from_dict(json.loads(file.read_bytes()))
         _check(history)
@@ -212,7 +212,7 @@ def _read(file: Path) -> Run:
             f"Give the {HISTORY_FILE} that training wrote."
         ) from error
     history.validations.sort(key=lambda validation: validation.tokens)
-    return Run(file, history)
+    return RecordedRun(file, history)
 
 
 def _check(history: History) -> None:
@@ -228,9 +228,9 @@ def _check(history: History) -> None:
             raise TypeError(f"unexpected value {value!r}")
 
 
-def _versions_note(newest: Run, older: list[Path]) -> str:
+def _versions_note(newest: RecordedRun, older: list[Path]) -> str:
     # Lightning numbers a resumed run and an unrelated one alike. Only a resumed run repeats earlier scores.
-    def opening(run: Run) -> str:
+    def opening(run: RecordedRun) -> str:
         return repr(run.history.validations[:1])
 
     def describe(file: Path) -> str:

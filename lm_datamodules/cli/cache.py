@@ -4,10 +4,10 @@ import argparse
 
 from lm_datamodules.cli import COMMANDS
 from lm_datamodules.errors import ConfigError, StoreError, printable
-from lm_datamodules.storage import format_size
+from lm_datamodules.files.writing import CACHE_VARIABLE
 from lm_datamodules.store import maintenance
-from lm_datamodules.store.folders import CACHE_VARIABLE, Cache, LocalFolder
-from lm_datamodules.terminal import format_table
+from lm_datamodules.store.folders import Cache, LocalFolder
+from lm_datamodules.terminal import format_size, format_table
 
 _SHORT_KEY = 12
 
@@ -38,7 +38,7 @@ def main(args: list[str]) -> None:
             print(printable(f"Removed {store.folder} ({format_size(store.size)})"))
 
 
-def _list(stores: list[maintenance.Listing], cache: Cache) -> None:
+def _list(stores: list[maintenance.StoreSummary], cache: Cache) -> None:
     rows = [
         [
             each.key[:_SHORT_KEY],
@@ -63,7 +63,7 @@ def _list_extras(extras: list[maintenance.Extra]) -> None:
         print(format_table([["size", "what", "in"], *rows], left=(1, 2)))
 
 
-def _verify(stores: list[maintenance.Listing], tables: LocalFolder | None) -> None:
+def _verify(stores: list[maintenance.StoreSummary], tables: LocalFolder | None) -> None:
     damaged, faults = 0, []
     if tables is not None and tables.sizes():
         problems = maintenance.verify_files(tables, {})

@@ -1,14 +1,14 @@
 """`export`: write each stage's tokens in another trainer's format."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from lm_datamodules.cli import COMMANDS
 from lm_datamodules.cli.config import config_parser, load_data
-from lm_datamodules.errors import ConfigError, TokenizerError
-from lm_datamodules.storage import is_url
-from lm_datamodules.store.export import FORMATS, Vocabulary, check_output, export
+from lm_datamodules.errors import ConfigError
+from lm_datamodules.files.names import is_url
 from lm_datamodules.terminal import format_table
+from lm_datamodules.token_files.export import FORMATS, check_output, export
+from lm_datamodules.token_files.survey import Vocabulary
 
 
 def main(args: list[str]) -> None:
@@ -26,9 +26,8 @@ def main(args: list[str]) -> None:
     data.prepare_data()
     data.setup("validate")
 
-    tokenizer, eos_id = data.tokenizer, None
-    with suppress(TokenizerError):
-        eos_id = tokenizer.eos_id
+    tokenizer = data.tokenizer
+    eos_id = tokenizer.eos_id if tokenizer.has_eos else None
     written = export(
         {
             stage: {name: split.stream for name, split in splits.items()}

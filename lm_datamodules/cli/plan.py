@@ -14,11 +14,12 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lm_datamodules.analysis.plan import make_plan
-from lm_datamodules.analysis.plan_run import TrainerSettings, batch_limit, trainer_settings
 from lm_datamodules.base import BaseDataModule
+from lm_datamodules.batches.run_settings import RunSettings, batch_limit
 from lm_datamodules.cli import COMMANDS
 from lm_datamodules.cli.config import config_parser, load_data
 from lm_datamodules.errors import ConfigError
+from lm_datamodules.trainer.settings import accumulation_of
 
 # In the order in which a Trainer tries them.
 _ACCELERATORS = {"auto": ("tpu", "mps", "cuda", "cpu"), "gpu": ("mps", "cuda")}
@@ -40,10 +41,10 @@ def run_parser(command: str) -> ArgumentParser:
     return parser
 
 
-def load_run(parser: ArgumentParser, args: list[str]) -> tuple[BaseDataModule, TrainerSettings, Namespace]:
+def load_run(parser: ArgumentParser, args: list[str]) -> tuple[BaseDataModule, RunSettings, Namespace]:
     with redirect_stdout(sys.stderr) if "--json" in args else nullcontext():
         data, config = load_data(parser, args)
-    return data, _read_trainer(config.trainer, config.devices), config
+    return data, _read_trainer(config.trainer, config.devices, data.num_epochs), config
 
 
 def show(text: str) -> None:
@@ -52,7 +53,7 @@ def show(text: str) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _read_trainer(trainer: Namespace, devices: int | None) -> TrainerSettings:
+def _read_trainer(trainer: Namespace, devices: int | None, epochs: int | None) -> RunSettings:
     limits = (trainer.limit_train_batches, trainer.max_epochs, trainer.max_steps)
     interval = trainer.val_check_interval
     if trainer.fast_dev_run:
@@ -62,14 +63,18 @@ def _read_trainer(trainer: Namespace, devices: int | None) -> TrainerSettings:
     if isinstance(interval, int | float):
         interval = batch_limit("val_check_interval", interval)
     devices = _count_devices(trainer) if devices is None else devices
+    settings = RunSettings.from_arguments(
+        devices, trainer.num_nodes, trainer.accumulate_grad_batches, *limits
+    )
+    by_epoch = trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches != 0
     return replace(
-        trainer_settings(devices, trainer.num_nodes, trainer.accumulate_grad_batches, *limits),
-        callbacks=_accumulation_schedulers(trainer),
+        settings,
+        processes=_data_parallel_size(trainer) or settings.processes,
+        accumulation=accumulation_of(
+            _accumulation_schedulers(trainer), trainer.accumulate_grad_batches, epochs
+        ),
         overfit_batches=trainer.overfit_batches,
-        val_check_interval=interval,
-        check_val_every_n_epoch=trainer.check_val_every_n_epoch,
-        enable_validation=trainer.limit_val_batches != 0,
-        distributed_sampler_kwargs=_data_parallelism(trainer),
+        batches_per_validation=interval if by_epoch and isinstance(interval, int) else None,
     )
 
 
@@ -126,12 +131,12 @@ def _accumulation_schedulers(trainer: Namespace) -> list[GradientAccumulationSch
     return schedulers
 
 
-def _data_parallelism(trainer: Namespace) -> dict[str, int] | None:
+def _data_parallel_size(trainer: Namespace) -> int | None:
     """Under tensor parallelism several processes share each batch."""
     if not _is_a(trainer.strategy, ModelParallelStrategy):
         return None
     size = trainer.strategy.get("init_args.data_parallel_size", "auto")
-    return {"num_replicas": trainer.num_nodes if size == "auto" else size}
+    return int(trainer.num_nodes if size == "auto" else size)
 
 
 def _is_a(setting: Any, base: type) -> bool:

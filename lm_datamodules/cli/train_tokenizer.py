@@ -7,7 +7,7 @@ from lm_datamodules.base import BaseDataModule
 from lm_datamodules.cli import COMMANDS
 from lm_datamodules.cli.config import config_parser, load_data
 from lm_datamodules.errors import naming_stage, printable
-from lm_datamodules.store.corpus import Corpus
+from lm_datamodules.store.corpus import CorpusSupplies
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.tokenization import load_tokenizer
 from lm_datamodules.tokenization.training import train_bpe
@@ -30,4 +30,4 @@ def _training_texts(data: BaseDataModule) -> Iterator[str]:
     for settings, sources in data.declared():
         if settings.name in trained:
             with naming_stage(settings.name):
-                yield from Corpus(settings, sources, tokenizer, cache).training_texts()
+                yield from CorpusSupplies(settings, sources, tokenizer, cache).training_texts()

@@ -11,8 +11,8 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 
 from lm_datamodules.cli.config import add_model_and_data, parse
 from lm_datamodules.errors import ConfigError, LMDataWarning
+from lm_datamodules.files.names import is_url
 from lm_datamodules.history import History
-from lm_datamodules.storage import is_url
 from lm_datamodules.terminal import format_table
 
 

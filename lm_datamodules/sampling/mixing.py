@@ -1,8 +1,12 @@
 """Interleave streams in exact shares.
 
-Drawing each row's stream at random would meet the shares only on average, and finding row N would take
-N draws. Here the streams are halved again and again, and each pair of halves is interleaved the way a
-line is drawn on a grid. Any run of rows is within a row per halving of each stream's share.
+Of the first r rows of a run in which two streams have a and b rows, the first stream has
+
+    taken(r) = round(r * a / (a + b))
+
+so row r is the first stream's if taken(r + 1) > taken(r). More streams are split into two halves, and each
+half's rows are shared out again in the same way. Any row is found directly, with no earlier row drawn, and
+in any run of rows a stream is within one row per halving of its share.
 """
 
 from collections.abc import Sequence

@@ -7,11 +7,13 @@ from lm_datamodules.errors import ConfigError
 from lm_datamodules.sources.base import Source
 from lm_datamodules.sources.files import FileSource
 from lm_datamodules.sources.objects import DatasetSource, is_dataset
+from lm_datamodules.sources.reading import check_attributes
 
 
 def as_source(value: object) -> Source:
     """A source for a path, a list of paths or a `datasets` object. Nothing is read."""
     if isinstance(value, Source):
+        check_attributes(value)
         return value
     if is_dataset(value, "Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict"):
         return DatasetSource(value)

@@ -2,42 +2,32 @@
 
 import codecs
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
-from lm_datamodules.errors import BadRecordError, ConfigError, printable
-from lm_datamodules.sources import finding, local, stdin
+from lm_datamodules.errors import ConfigError
+from lm_datamodules.files import local, stdin
+from lm_datamodules.files.memo import digest
+from lm_datamodules.files.names import format_by_name, is_url, redact, shown
+from lm_datamodules.sources import finding
 from lm_datamodules.sources.base import Source
-from lm_datamodules.sources.formats import Input, Parser, Span, format_by_name, formats_by_name
+from lm_datamodules.sources.formats.parser import Input, Parser, Span
+from lm_datamodules.sources.formats.text import END_OF_TEXT
+from lm_datamodules.sources.reading import Parsing
 from lm_datamodules.sources.records import RecordReader
-from lm_datamodules.sources.text_format import END_OF_TEXT
-from lm_datamodules.storage import digest, is_url, redact
 
 # These two are part of the store format: a half-built store reuses its pieces by number.
 PIECE_BYTES = 64 << 20
 PIECE_FILES = 4096
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
-Split = Literal["auto", "file", "paragraphs", "lines"]
+Cut = Literal["auto", "file", "paragraphs", "lines"]
 
 
-class _Files(NamedTuple):
-    groups: list[local.Listing | Sequence[Input]]
-    formats: list[str | None]
-    contents: list[str]
-    fingerprint: str
-
-    def spans(self) -> Iterator[Span]:
-        files: Iterator[Iterable[Input]] = (
-            group.files() if isinstance(group, local.Listing) else group for group in self.groups
-        )
-        return map(Span, chain.from_iterable(files), self.formats)
-
-
-class FileSource(Source):
+class FileSource(Parsing, Source):
     """Text, JSONL, JSON, CSV, TSV, Parquet or Arrow files, plain or compressed.
 
     Args:
@@ -56,7 +46,7 @@ class FileSource(Source):
         path: list[str] | Sequence[Path] | str | os.PathLike,  # type: ignore[type-arg]
         *,
         format: Format | None = None,
-        split: Split = "auto",
+        split: Cut = "auto",
         separator: str | None = None,
         encoding: str | None = None,
         **settings: Any,
@@ -69,9 +59,9 @@ class FileSource(Source):
             )
         if format is not None and format not in get_args(Format):
             raise ConfigError(f"format must be one of {', '.join(get_args(Format))}, not {format!r}.")
-        if split not in get_args(Split):
+        if split not in get_args(Cut):
             raise ConfigError(
-                f"split says how a text file is cut: one of {', '.join(get_args(Split))}, not {split!r}."
+                f"split says how a text file is cut: one of {', '.join(get_args(Cut))}, not {split!r}."
             )
         if separator is not None:
             if not isinstance(separator, str) or not separator:
@@ -92,7 +82,7 @@ class FileSource(Source):
         self.split = split
         self.separator = separator
         self.encoding = _checked_encoding(encoding)
-        self._files: _Files | None = None
+        self._files: list[Span] | None = None
         self._stdin: local.LocalFile | None = None
 
     def attach(self, cache_dir: Path, refresh: bool = False) -> None:
@@ -100,15 +90,17 @@ class FileSource(Source):
         self._files = None
 
     def fingerprint(self) -> str:
-        return self._found().fingerprint
+        return digest(
+            [[span.format for span in self._found()], [span.file.content for span in self._found()]]
+        )
 
     def contents(self) -> frozenset[str]:
-        return frozenset(self._found().contents) - {local.EMPTY_CONTENT}
+        return frozenset(span.file.content for span in self._found()) - {local.EMPTY_CONTENT}
 
     def pieces(self) -> list[tuple[Span, ...]]:
         pieces: list[list[Span]] = []
         room = 0
-        for whole in self._found().spans():
+        for whole in self._found():
             size = whole.file.size if whole.file.size >= 0 else PIECE_BYTES
             if size > PIECE_BYTES:
                 pieces += ([span] for span in self._spans(whole))
@@ -121,17 +113,11 @@ class FileSource(Source):
             room -= size
         return [tuple(piece) for piece in pieces]
 
-    def read(self, piece: tuple[Span, ...]) -> Iterator[Any]:
-        for record, origin, line in self._parser().read(piece):
-            if isinstance(record, BadRecordError):
-                raise BadRecordError(f"{origin}, line {line}: {record}", record.reason)
-            yield record
-
     def describe(self) -> str:
         first = self._locations[0]
-        first = stdin.ORIGIN if first == "-" else redact(first.partition("?")[0]) if is_url(first) else first
+        first = stdin.ORIGIN if first == "-" else shown(first)
         others = len(self._locations) - 1
-        return printable(f"{first} and {others:,} more" if others else first)
+        return f"{first} and {others:,} more" if others else first
 
     def pin(self) -> Any:
         return list(self._standard_input()) if "-" in self._locations else None
@@ -153,11 +139,8 @@ class FileSource(Source):
         # text_column helps to find the header of a table, and so decides the number of records.
         return [PIECE_BYTES, PIECE_FILES, self.text_column]
 
-    def _record_readers(self) -> list[RecordReader]:
-        if type(self).read is not FileSource.read:
-            return super()._record_readers()
-        parser = self._parser()
-        return [partial(parser.read, piece) for piece in self.pieces()]
+    def _parsed(self, piece: tuple[Span, ...]) -> RecordReader:
+        return partial(self._parser().read, piece)
 
     def _origin(self, piece: tuple[Span, ...]) -> str:
         return f"the records from {piece[0].file.origin}:{piece[0].line} on"
@@ -170,40 +153,28 @@ class FileSource(Source):
             self._stdin = stdin.spooled_stdin(self._memo.folder)
         return self._stdin
 
-    def _found(self) -> _Files:
+    def _found(self) -> list[Span]:
+        """Every file, whole."""
         if self._files is not None:
             return self._files
         named = "csv" if self.format == "tsv" else self.format
-        groups: list[local.Listing | Sequence[Input]] = []
-        names: list[str] = []
-        contents: list[str] = []
+        files: list[Input] = []
         locations = [location.removeprefix("file://") for location in self._locations]
+        # Neighbouring local paths share one memo, which spares a list of many paths as many files.
         for on_disk, run in groupby(locations, lambda location: location != "-" and not is_url(location)):
             places = list(run)
             if on_disk:
-                found = [name for place in places for name in finding.expand(place, named is not None)]
-                listing = local.Listing(
-                    found, self._memo, ascii([os.path.abspath(place) for place in places])
+                names = [name for place in places for name in finding.expand(place, bool(named))]
+                files += local.hashed_files(names, self._memo, ascii(list(map(os.path.abspath, places))))
+                continue
+            for place in places:
+                files += (
+                    [self._standard_input()]
+                    if place == "-"
+                    else finding.expand_url(place, bool(named), self._memo)
                 )
-                groups.append(listing)
-                names += found
-                contents += listing.contents
-            else:
-                files = [file for place in places for file in self._streamed(place)]
-                groups.append(files)
-                names += (file.origin for file in files)
-                contents += (file.content for file in files)
-        formats: list[str | None] = [named] * len(names) if named else formats_by_name(names)
-        self._files = _Files(groups, formats, contents, digest([formats, contents]))
+        self._files = [Span(file, named or format_by_name(file.origin)) for file in files]
         return self._files
-
-    def _streamed(self, location: str) -> Sequence[Input]:
-        if location == "-":
-            return [self._standard_input()]
-        # Imported here, since urllib.request is slow to import and most runs don't need it.
-        from lm_datamodules.sources.remote import remote_files
-
-        return remote_files(location, self.format is not None, self._memo)
 
     def _spans(self, whole: Span) -> list[Span]:
         # Counting the lines of a remote file would download all of it, whatever max_tokens says.
@@ -211,10 +182,7 @@ class FileSource(Source):
         if not is_local and not (whole.file.seekable and whole.format == "parquet"):
             return [whole]
         key = [whole.file.content, whole.format, self._own_settings(), self._layout()]
-        if (found := self._memo.recall("cuts", key)) is None:
-            found = self._parser().cuts(whole, PIECE_BYTES)
-            self._memo.remember("cuts", key, found)
-        kind, cuts = found
+        kind, cuts = self._memo.get("cuts", key, lambda: self._parser().cuts(whole, PIECE_BYTES))
         stops = [start for start, _ in cuts[1:]] + [None]
         return [
             Span(whole.file, kind, start, stop, line) for (start, line), stop in zip(cuts, stops, strict=True)

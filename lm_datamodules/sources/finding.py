@@ -1,35 +1,19 @@
-"""Which local files a path, a folder or a glob stands for."""
+"""Which files of a path, a folder, a glob or a URL are read as text, and in what order."""
 
-import fnmatch
 import glob
 import os
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import compress
 
-from lm_datamodules.errors import LMDataWarning, SourceError, printable
-from lm_datamodules.sources.formats import EXTENSIONS, formats_by_name
-from lm_datamodules.sources.records import list_some
+from lm_datamodules.errors import LMDataWarning, SourceError, list_some, printable
+from lm_datamodules.files.listing import match, walk
+from lm_datamodules.files.memo import Memo
+from lm_datamodules.files.names import EXTENSIONS, SPLITS, format_by_name, shown, split_words
+from lm_datamodules.files.remote import RemoteFile, remote_files
 
 _NOTES = ("readme", "license", "licence", "dataset_info", "dataset_infos", "state", "_success", "_metadata")
 # What `map` and its kin leave beside a saved data set: altered copies of its rows.
 _DATASETS_CACHE = re.compile(r"cache-\w+\.arrow")
-_TRAINING_NAME = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
-_HELD_OUT_NAME = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])")
-
-
-@contextmanager
-def reporting(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise unreadable(origin, error) from None
-
-
-def unreadable(origin: str, error: OSError) -> SourceError:
-    return SourceError(f"Can't read {printable(origin)}: {error.strerror or error}.")
 
 
 def expand(location: str, any_extension: bool) -> list[str]:
@@ -41,7 +25,7 @@ def expand(location: str, any_extension: bool) -> list[str]:
         return [location]
     if not glob.has_magic(location):
         raise SourceError(f"{printable(location)} doesn't exist. {_neighbours(location)}")
-    files, folders = _matches(location)
+    files, folders = match(location)
     if "**" not in location:
         files += (name for folder in folders for name in _folder_files(folder, any_extension))
     if not files:
@@ -51,46 +35,19 @@ def expand(location: str, any_extension: bool) -> list[str]:
     return files
 
 
+def expand_url(url: str, any_extension: bool, memo: Memo) -> list[RemoteFile]:
+    def choose(names: list[str], is_folder: bool) -> list[str]:
+        if is_folder:
+            return data_files(names, shown(url), any_extension)
+        warn_of_mixed_splits(names, shown(url))
+        return names
+
+    return remote_files(url, memo, choose, any_extension)
+
+
 def _folder_files(location: str, any_extension: bool) -> list[str]:
     folder = os.path.join(location, "")
-    with reporting(location):
-        inside = _walk(folder, "", frozenset())
-    return [folder + name for name in data_files(inside, location, any_extension)]
-
-
-def _matches(pattern: str) -> tuple[list[str], list[str]]:
-    """A glob's files, and its folders. Its last part is matched here, which spares a `stat` for each file."""
-    parents, last = os.path.split(pattern)
-    files: list[str] = []
-    folders: list[str] = []
-    if last == "**" or not glob.has_magic(last):
-        for match in glob.iglob(pattern, recursive=True):
-            (folders if os.path.isdir(match) else files).append(match)
-        return files, folders
-    prefixes = glob.glob(os.path.join(parents, ""), recursive=True) if parents else [""]
-    if set(parents.split("/")) == {"**"}:
-        prefixes.append("")  # glob has no name for the working folder.
-    for prefix in prefixes:
-        # Unlike glob, this doesn't pass over a folder that can't be listed.
-        with reporting(prefix or "."), os.scandir(prefix or ".") as entries:
-            is_folder = {entry.name: entry.is_dir() for entry in entries}
-        for name in fnmatch.filter(is_folder, last):
-            if name[0] != "." or last[0] == ".":
-                (folders if is_folder[name] else files).append(prefix + name)
-    return files, folders
-
-
-def _walk(root: str, prefix: str, parents: frozenset[str]) -> list[str]:
-    real = os.path.realpath(root + prefix)
-    if real in parents:
-        return []
-    with os.scandir(root + prefix) as entries:
-        listed = [entry for entry in entries if entry.name[0] != "."]
-    names = [prefix + entry.name for entry in listed if not entry.is_dir()]
-    for entry in filter(os.DirEntry.is_dir, listed):
-        if entry.name not in ("__MACOSX", "__pycache__"):
-            names += _walk(root, f"{prefix}{entry.name}/", parents | {real})
-    return names
+    return [folder + name for name in data_files(walk(location), location, any_extension)]
 
 
 def data_files(names: list[str], folder: str, any_extension: bool) -> list[str]:
@@ -105,9 +62,8 @@ def data_files(names: list[str], folder: str, any_extension: bool) -> list[str]:
         notes = tuple(note for note in _NOTES if note != "state")
     taken = sorted([name for name in names if "/" in name or name.partition(".")[0].lower() not in notes])
     unknown: list[str] = []
-    if not any_extension and None in (formats := formats_by_name(taken)):
-        unknown = [name for name, kind in zip(taken, formats, strict=True) if not kind]
-        taken = list(compress(taken, formats))
+    if not any_extension and (unknown := [name for name in taken if not format_by_name(name)]):
+        taken = list(filter(format_by_name, taken))
     remedy = "To read other files, name them with a glob or set format."
     if not taken:
         raise SourceError(
@@ -126,16 +82,11 @@ def data_files(names: list[str], folder: str, any_extension: bool) -> list[str]:
 
 def warn_of_mixed_splits(names: list[str], location: str) -> None:
     """A downloaded data set often has all its splits in one folder, and all would be trained on."""
-    shared = len(os.path.commonprefix(names).rpartition("/")[0])  # noqa: RUF071 (cut back to a folder)
-    if "\0".join(names).lower().count("train") == names[0][:shared].lower().count("train") * len(names):
-        return
-    endings = [name[shared:].lower() for name in names]
-    held_out = [
-        name[shared:].lstrip("/")  # Whole paths would be cut short in the message.
-        for name, ending in zip(names, endings, strict=True)
-        if _HELD_OUT_NAME.search(ending) and not _TRAINING_NAME.search(ending)
-    ]
-    if held_out and any(map(_TRAINING_NAME.search, endings)):
+    splits = [{SPLITS[word] for word in words} for words in split_words(names)]
+    held_out = [name for name, found in zip(names, splits, strict=True) if found and "train" not in found]
+    if held_out and any("train" in found for found in splits):
+        folder = os.path.commonpath(names)  # Whole paths would be cut short in the message.
+        held_out = [os.path.relpath(name, folder or ".") for name in held_out]
         warnings.warn(
             f"{printable(location)} seems to hold several splits, and all are read as one: beside its "
             f"training files, {list_some(held_out, 5)}. Give those as val_source or test_source, and name "

@@ -4,17 +4,17 @@ import gc
 import os
 import pickle
 import sys
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from lm_datamodules.errors import ConfigError, SourceError, printable
+from lm_datamodules.files.memo import digest
+from lm_datamodules.files.writing import writable_folder, writing_to
 from lm_datamodules.sources.base import Source
-from lm_datamodules.sources.records import Record, iterating
-from lm_datamodules.sources.stdin import writable_folder
-from lm_datamodules.storage import digest, temporary_path
 
 # Part of the store format: a half-built store reuses its pieces by number.
 PIECE_ROWS = 50_000
@@ -83,7 +83,7 @@ class _Spool:
         self._items = items
         self._lock = threading.Lock()
         self._owner: int | None = None
-        self._descriptor: int | None = None
+        self._file: BinaryIO | None = None
         self._size = 0
         self._finished = False
         self._failure: str | None = None
@@ -100,11 +100,10 @@ class _Spool:
             with self._lock:
                 if position == self._size and not self._extend():
                     return
-                assert self._descriptor is not None
-                size = int.from_bytes(os.pread(self._descriptor, 8, position), "little")
-                data = os.pread(self._descriptor, size, position + 8)
-            position += 8 + size
-            yield pickle.loads(data)
+                assert self._file is not None
+                self._file.seek(position)
+                item, position = pickle.load(self._file), self._file.tell()
+            yield item
 
     def _extend(self) -> bool:
         if self._finished:
@@ -114,17 +113,16 @@ class _Spool:
         if self._failure is not None:
             raise SourceError(f"The generator failed earlier ({self._failure}), so make a new source.")
         try:
-            if self._descriptor is None:
-                path = temporary_path(writable_folder(self.folder))
-                self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-                self._owner = os.getpid()
-                path.unlink()
-                weakref.finalize(self, os.close, self._descriptor)
-            data = pickle.dumps(next(self._items))
-            data = len(data).to_bytes(8, "little") + data
-            if os.pwrite(self._descriptor, data, self._size) < len(data):
-                raise SourceError(f"No space is left in {self.folder} for a copy of the generator's texts.")
-            self._size += len(data)
+            item = next(self._items)
+            with writing_to(self.folder):
+                if self._file is None:
+                    self._file = tempfile.TemporaryFile(dir=writable_folder(self.folder))  # noqa: SIM115
+                    self._owner = os.getpid()
+                    weakref.finalize(self, self._file.close)
+                self._file.seek(self._size)
+                pickle.dump(item, self._file)
+                self._file.flush()
+            self._size = self._file.tell()
         except StopIteration:
             self._finished = True
         except BaseException as error:
@@ -205,8 +203,8 @@ class DatasetSource(Source):
     def _layout(self) -> object:
         return PIECE_ROWS
 
-    def _records(self, piece: int) -> Iterator[Record]:
-        origin = self.describe()
-        with iterating(self.read(piece)) as rows:
-            for line, row in enumerate(rows, piece + 1):
-                yield row, origin, line
+    def _origin(self, piece: int) -> str:
+        return self.describe()
+
+    def _first_line(self, piece: int) -> int:
+        return piece + 1

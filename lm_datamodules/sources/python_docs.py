@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from lm_datamodules.errors import ConfigError, SourceError
+from lm_datamodules.files.local import hashed_files
+from lm_datamodules.files.memo import digest
 from lm_datamodules.sources.base import Source
-from lm_datamodules.sources.local import Listing
-from lm_datamodules.sources.records import Record
-from lm_datamodules.storage import digest
+from lm_datamodules.sources.reading import Parsing
+from lm_datamodules.sources.records import Record, RecordReader
 
-Part = Literal["docstrings", "reference", "code"]
+DocsPart = Literal["docstrings", "reference", "code"]
 
 _DOCUMENT_CHARS = 2_000
 _PART_CHARS = 1_000_000
@@ -23,7 +24,7 @@ _PART_CHARS = 1_000_000
 _PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "json", "logging", "unittest", "urllib")
 
 
-class PythonDocsSource(Source):
+class PythonDocsSource(Parsing, Source):
     """Text from the running Python's standard library. It differs from one Python version to the next.
 
     Args:
@@ -31,19 +32,16 @@ class PythonDocsSource(Source):
             or "code" (the library's source, without its docstrings).
     """
 
-    def __init__(self, part: Part, **settings: Any) -> None:
+    def __init__(self, part: DocsPart, **settings: Any) -> None:
         super().__init__(**settings)
-        if part not in get_args(Part):
-            raise ConfigError(f"part must be one of {', '.join(get_args(Part))}, not {part!r}.")
+        if part not in get_args(DocsPart):
+            raise ConfigError(f"part must be one of {', '.join(get_args(DocsPart))}, not {part!r}.")
         self.part = part
 
     def fingerprint(self) -> str:
         paths = [str(path) for path in self._paths()]
-        contents = Listing(paths, self._memo, ascii(paths)).contents
+        contents = [file.content for file in hashed_files(paths, self._memo, ascii(paths))]
         return digest([self.part, _DOCUMENT_CHARS, _PART_CHARS, contents])
-
-    def read(self, piece: None) -> Iterator[str]:
-        return (str(text) for text, _, _ in self._records(piece))
 
     def describe(self) -> str:
         return f"Python's {self.part}"
@@ -59,7 +57,10 @@ class PythonDocsSource(Source):
             raise SourceError(f"This Python has no source files for its {self.part} in {root}. Use a file.")
         return paths
 
-    def _records(self, piece: None) -> Iterator[Record]:
+    def _parsed(self, piece: None) -> RecordReader:
+        return self._documents
+
+    def _documents(self) -> Iterator[Record]:
         seen: set[str] = set()
         size = 0
         for path in self._paths():

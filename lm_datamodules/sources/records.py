@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import orjson
 
 from lm_datamodules.documents import Chat, Document, LongText, PieceReader, Skipped
-from lm_datamodules.errors import BadRecordError, printable
+from lm_datamodules.errors import BadRecordError, list_some, printable
 from lm_datamodules.sources.chats import parse_chat
 from lm_datamodules.sources.filters import Filters, holds
 
@@ -40,18 +40,17 @@ def iterating(items: Iterable[T]) -> Iterator[Iterator[T]]:
             close()
 
 
+def located(error: BadRecordError, origin: str, line: int) -> BadRecordError:
+    remedy = 'To drop and count such records, set on_error="skip".'
+    return BadRecordError(f"{printable(f'{origin}, line {line}: {error}')} {remedy}", error.reason)
+
+
 def matching_columns(columns: Iterable[Any], name: str) -> list[Any]:
     """The column called `name`, or else those that differ from it in letter case or padding."""
     columns = list(columns)
     if name in columns:
         return [name]
     return [column for column in columns if str(column).strip().lower() == name.lower()]
-
-
-def list_some(values: Iterable[object], limit: int = 20) -> str:
-    values = list(values)
-    shown = ", ".join(f"{value!r:.80}" for value in values[:limit]) or "none"
-    return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ class Selection:
 
     def documents(self, records: Iterable[Record]) -> Iterator[Document | Skipped]:
         # Columns are chosen record by record, so that where a piece starts can't change the choice.
-        layouts: dict[tuple[Any, ...], _Layout] = {}
+        layouts: dict[tuple[Any, ...], _Columns] = {}
         for record, origin, line in records:
             try:
                 if type(record) is not dict and not isinstance(record, Mapping):
@@ -92,7 +91,7 @@ class Selection:
                 if (layout := layouts.get(columns)) is None:
                     if len(layouts) == _MAX_LAYOUTS:
                         layouts.clear()
-                    layout = layouts[columns] = self._layout(columns)
+                    layout = layouts[columns] = self._columns(columns)
                 candidates, conditions = layout
                 if conditions and not all(holds(name, record[name], test) for name, test in conditions):
                     continue
@@ -102,11 +101,7 @@ class Selection:
                         break
             except BadRecordError as error:
                 if self.on_error != "skip":
-                    raise BadRecordError(
-                        printable(f"{origin}, line {line}: {error}")
-                        + ' To drop and count such records, set on_error="skip".',
-                        error.reason,
-                    ) from None
+                    raise located(error, origin, line) from None
                 yield Skipped(error.reason)
             else:
                 if content is None:
@@ -116,7 +111,7 @@ class Selection:
                 else:
                     yield Document(content, origin, line)
 
-    def _layout(self, columns: tuple[Any, ...]) -> "_Layout":
+    def _columns(self, columns: tuple[Any, ...]) -> "_Columns":
         candidates = self.text_columns(columns)
         if not candidates:
             wanted = list_some(TEXT_COLUMNS if self.text_column is None else [self.text_column])
@@ -162,7 +157,7 @@ class Selection:
         )
 
 
-_Layout = tuple[list[Any], list[tuple[Any, dict[str, Any]]]]
+_Columns = tuple[list[Any], list[tuple[Any, dict[str, Any]]]]
 
 
 def _has_assistant_turn(content: object) -> bool:

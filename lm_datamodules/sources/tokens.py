@@ -16,21 +16,16 @@ from numpy.typing import NDArray
 
 from lm_datamodules.documents import ArrayFile, TokenFile
 from lm_datamodules.errors import ConfigError, SourceError
-from lm_datamodules.sources.memo import Memo
-from lm_datamodules.sources.token_checks import CheckedFile, check, outside_vocabulary, reading
-from lm_datamodules.sources.token_fetch import Remote
-from lm_datamodules.sources.token_formats import Layout, LocalFile, read_layout
-from lm_datamodules.sources.token_paths import (
-    SUFFIXES,
-    companions,
-    find,
-    is_token_path,
-    normalized,
-    shown,
-    suffix_of,
-)
-from lm_datamodules.sources.token_scan import cache_file, is_whole, writing_to_cache
-from lm_datamodules.storage import digest, is_url, redact, require_space
+from lm_datamodules.files.listing import reporting
+from lm_datamodules.files.memo import Memo, digest
+from lm_datamodules.files.names import is_url, normalized, redact, shown
+from lm_datamodules.files.writing import cache_file, make_room
+from lm_datamodules.sources.kinds import is_token_path
+from lm_datamodules.token_files.checks import CheckedFile, check, is_whole, outside_vocabulary
+from lm_datamodules.token_files.fetching import Servers
+from lm_datamodules.token_files.finding import companions, find, suffix_of
+from lm_datamodules.token_files.formats import SUFFIXES, read_header
+from lm_datamodules.token_files.header import FileGroup, Header
 
 __all__ = ["RandomTokenSource", "TokenArraySource", "TokenFileSource", "TokenSource", "is_token_path"]
 
@@ -76,8 +71,7 @@ class TokenSource(ABC):
         path = self._inputs / f"tokens-{digest(key)}.{dtype.name}"
         tokens = ArrayFile(str(path), dtype.name, 0, count)
         if self._memo.refresh or not is_whole(tokens):
-            with writing_to_cache(self._inputs):
-                require_space(self._inputs, count * dtype.itemsize, f"Writing {self.describe()}")
+            make_room(self._inputs, count * dtype.itemsize, f"Writing {self.describe()}")
             with cache_file(path) as file:
                 file.writelines(block.astype(dtype).data for block in make())
         return [TokenFile(tokens)]
@@ -134,40 +128,40 @@ class TokenFileSource(TokenSource):
     def _checked(self) -> list[CheckedFile]:
         if self._files is None:
             files = []
-            for file, layout in self._layouts():
-                with reading(file):
-                    files.append(check(file, layout, self._memo))
+            for file, header in self._headers():
+                with reporting(file.name):
+                    files.append(check(file, header, self._memo))
             self._files = files
         return self._files
 
-    def _layouts(self) -> list[tuple[LocalFile, Layout]]:
+    def _headers(self) -> list[tuple[FileGroup, Header]]:
         """Every header is read before any token, so that a bad last file is reported at once."""
-        layouts = []
+        headers = []
         for file in self._local_files():
-            with reading(file):
-                layout = read_layout(file, self.format, self.dtype)
-            if layout.tokens.count:
-                layouts.append((file, layout))
-        if not layouts:
+            with reporting(file.name):
+                header = read_header(file, self.format, self.dtype)
+            if header.tokens.count:
+                headers.append((file, header))
+        if not headers:
             raise SourceError(f"There are no {self.describe()}: the files are empty.")
-        kinds = {f"{layout.format} ({layout.tokens.dtype})": file.name for file, layout in reversed(layouts)}
+        kinds = {f"{header.format} ({header.tokens.dtype})": file.name for file, header in reversed(headers)}
         if len(kinds) > 1:
             listing = ", ".join(f"{name} is {kind}" for kind, name in sorted(kinds.items()))
             raise SourceError(
                 f"The files of one source must have one format and dtype, but {listing}. Check that no index "
                 "file is missing; otherwise narrow the path, or make a stage of each kind."
             )
-        return layouts
+        return headers
 
-    def _local_files(self) -> Iterator[LocalFile]:
-        remote = Remote(self._memo)
+    def _local_files(self) -> Iterator[FileGroup]:
+        remote = Servers(self._memo)
         mains = find([normalized(location) for location in self._locations], self.format, remote)
         groups = {main: companions(main, remote) for main in mains}
         urls = [url for main, others in groups.items() if is_url(main) for url in (main, *others.values())]
         copies = remote.fetch(urls, self._inputs) if urls else {}
         for main, others in groups.items():
             local = {suffix: copies.get(name) or os.path.abspath(name) for suffix, name in others.items()}
-            yield LocalFile(shown(main), copies.get(main) or os.path.abspath(main), suffix_of(main), local)
+            yield FileGroup(shown(main), copies.get(main) or os.path.abspath(main), suffix_of(main), local)
 
 
 class TokenArraySource(TokenSource):

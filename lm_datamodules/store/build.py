@@ -13,9 +13,10 @@ from tqdm import tqdm
 
 from lm_datamodules.documents import PieceReader
 from lm_datamodules.errors import SourceError, StoreError
+from lm_datamodules.files.memo import digest
+from lm_datamodules.files.writing import writing_to
 from lm_datamodules.sources import Source
-from lm_datamodules.storage import digest
-from lm_datamodules.store.folders import Folder, drop_set_aside, writing_to
+from lm_datamodules.store.folders import Folder, drop_set_aside
 from lm_datamodules.store.manifest import Manifest, Need, chain, load_manifest
 from lm_datamodules.store.parts import Holdout, decide_holdout
 from lm_datamodules.store.piece import Encoder, Order, PieceJob, build_piece
@@ -49,7 +50,7 @@ def is_ready(folder: Folder, need: Need) -> bool:
         return True
     if used.damaged(sizes):
         return False
-    # The damage lies beyond what is needed. Unless it is struck off, `cache verify` reports it for ever.
+    # Only unneeded shards are damaged. Drop them from the manifest, or `cache verify` would keep failing.
     with suppress(StoreError):
         manifest.rescanned(folder).save(folder)
         drop_set_aside(folder)
@@ -119,7 +120,7 @@ class _Build:
         self.has_tokens = False
 
     def order(self, piece: int) -> Order | None:
-        """What is wanted of `piece`. While earlier pieces are under way, that may be more than needed."""
+        """What `piece` still has to give. Unfinished earlier pieces count as empty, so it may be too much."""
         run = chain(self.shards[piece])
         if self.need.met or self.need.after(run).met or (run and run[-1].last):
             return None

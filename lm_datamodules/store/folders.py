@@ -3,19 +3,21 @@
 import fcntl
 import logging
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lm_datamodules.errors import ConfigError, LMDataError, StoreError, import_extra
-from lm_datamodules.storage import atomic_write, digest, is_url, redact
-from lm_datamodules.store.scratch import sweep
+from lm_datamodules.errors import ConfigError, LMDataError, StoreError
+from lm_datamodules.files.memo import digest
+from lm_datamodules.files.names import is_url, redact
+from lm_datamodules.files.remote import filesystem_of
+from lm_datamodules.files.transfer import retrying
+from lm_datamodules.files.writing import CACHE_VARIABLE, atomic_write, sweep, writing_to
 
-CACHE_VARIABLE = "LM_DATAMODULES_CACHE"
 _DEFAULT_CACHE = "~/.cache/lm-datamodules"
 LOCK = ".lock"
 DAMAGED_SUFFIX = ".damaged"
@@ -116,9 +118,11 @@ class RemoteFolder:
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         with self._connected() as (files, root):
-            if stop is None:
-                files.invalidate_cache()  # Or the size that was last listed is taken for the file's.
-            return bytes(files.cat_file(f"{root}/{name}", start=start or None, end=stop))
+            fetch = partial(files.cat_file, f"{root}/{name}", start=start or None, end=stop)
+            if stop is not None:
+                return bytes(retrying(fetch))
+            files.invalidate_cache()  # Or the size that was last listed is taken for the file's.
+            return bytes(fetch())
 
     def write(self, name: str, content: bytes) -> None:
         with self._connected(create=True) as (files, root):
@@ -151,12 +155,8 @@ class RemoteFolder:
 
     @contextmanager
     def _connected(self, create: bool = False) -> Iterator[tuple[Any, str]]:
-        import fsspec
-
-        if self.url.startswith("s3://"):
-            import_extra("s3fs", "s3", "A cache on S3")
         try:
-            files, root = fsspec.url_to_fs(self.url)
+            files, root = filesystem_of(self.url)
             # Object stores have no folders, and making one there would try to make a bucket.
             if create and not files.async_impl:
                 files.makedirs(root, exist_ok=True)
@@ -164,17 +164,12 @@ class RemoteFolder:
         except Exception as error:  # Each fsspec back end has exception classes of its own.
             if isinstance(error, LMDataError) or (isinstance(error, FileNotFoundError) and not create):
                 raise
-            cause = redact(str(error))
-            # A back end may quote a part of the URL, in which `redact` no longer sees one.
-            for login in re.findall(r"://([^/:@]*:.+)@", self.url) + re.findall(r"\?([^/]+)", self.url):
-                for secret in filter(None, (login, *re.split("[:/]", login))):
-                    cause = cause.replace(secret, "...")
             remedy = "Check the address and the credentials"
             if type(error).__name__ == "FlexibleChecksumError":
                 # Some S3 servers answer a request for a range with the whole object's checksum.
                 remedy = "Set AWS_RESPONSE_CHECKSUM_VALIDATION=when_required (shards have checksums too)"
             raise StoreError(
-                f"Can't use the cache at {self}: {type(error).__name__}: {cause}. "
+                f"Can't use the cache at {self}: {type(error).__name__}: {redact(str(error), self.url)}. "
                 f"{remedy}, then run again: finished shards are kept."
             ) from None
 
@@ -208,15 +203,3 @@ def drop_set_aside(folder: Folder) -> None:
     if names := [name for name in folder.sizes() if name.endswith(DAMAGED_SUFFIX)]:
         with writing_to(folder):
             folder.remove(names)
-
-
-@contextmanager
-def writing_to(folder: Folder | Path) -> Iterator[None]:
-    """Turn a full or read-only disk into an error that says what to do."""
-    try:
-        yield
-    except OSError as error:
-        raise StoreError(
-            f"Can't write to {folder}: {redact(str(error))}. Free some space there, or set `cache_dir` or "
-            f"{CACHE_VARIABLE} to a writable folder, then run again: finished shards are kept."
-        ) from error

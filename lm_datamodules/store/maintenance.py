@@ -2,15 +2,17 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from lm_datamodules.errors import StoreError
-from lm_datamodules.storage import TEMPORARY_SUFFIX
-from lm_datamodules.store.folders import DAMAGED_SUFFIX, LOCK, Cache, Folder, LocalFolder, writing_to
+from lm_datamodules.files.listing import walk
+from lm_datamodules.files.writing import TEMPORARY_SUFFIX, writing_to
+from lm_datamodules.store.folders import DAMAGED_SUFFIX, LOCK, Cache, Folder, LocalFolder
 from lm_datamodules.store.manifest import MANIFEST, is_store, load_manifest
-from lm_datamodules.store.row_index import ROWS_SUFFIX, is_table_intact
+from lm_datamodules.store.row_file import ROWS_SUFFIX, is_table_intact
 from lm_datamodules.store.shard import SHARD_SUFFIX, Shard, is_intact
 
 NEWER_FORMAT = "newer format"
@@ -25,7 +27,7 @@ _INPUTS = {
 
 
 @dataclass(frozen=True)
-class Listing:
+class StoreSummary:
     key: str
     folder: Folder
     size: int
@@ -45,7 +47,7 @@ class Extra:
     size: int
 
 
-def list_stores(cache: Cache, keys: list[str] | None = None) -> list[Listing]:
+def list_stores(cache: Cache, keys: list[str] | None = None) -> list[StoreSummary]:
     """Every store, or those whose keys start with one of `keys`. A remote cache's local copies count too."""
     listings = []
     for root in dict.fromkeys((cache.stores, cache.mirror)):
@@ -116,26 +118,23 @@ def remove(folder: Folder) -> None:
         folder.remove([*(name for name in folder.sizes() if name.endswith(_OUR_SUFFIXES)), LOCK, MANIFEST])
 
 
-def _file_sizes(folder: Path) -> list[tuple[str, int]]:
+def _file_sizes(folder: Path) -> Iterator[tuple[str, int]]:
     """Each file's name and size, at any depth."""
-    return [
-        (name, size)
-        for parent, subfolders, _ in os.walk(folder)
-        for name, size in LocalFolder(Path(parent)).sizes().items()
-        if name not in subfolders
-    ]
+    for name in walk(str(folder), linked_once=True, hidden=True) if folder.is_dir() else ():
+        with suppress(FileNotFoundError):  # A temporary file has just gone.
+            yield os.path.basename(name), (folder / name).stat().st_size
 
 
-def _describe(key: str, folder: Folder, sizes: dict[str, int], local_copy: bool) -> Listing:
+def _describe(key: str, folder: Folder, sizes: dict[str, int], local_copy: bool) -> StoreSummary:
     size, prefix = sum(sizes.values()), "local copy of " if local_copy else ""
     try:
         manifest = load_manifest(folder)
     except StoreError:
-        return Listing(key, folder, size, NEWER_FORMAT, local_copy=local_copy)
+        return StoreSummary(key, folder, size, NEWER_FORMAT, local_copy=local_copy)
     if manifest is None:
-        return Listing(key, folder, size, "damaged", local_copy=local_copy)
+        return StoreSummary(key, folder, size, "damaged", local_copy=local_copy)
     damaged = manifest.damaged(sizes)
     manifest = manifest.rescanned(folder)
     state = "damaged" if damaged else "complete" if manifest.complete else "partial"
     about = prefix + "{stage} ({split}): {source}".format_map(manifest.about)
-    return Listing(key, folder, size, state, manifest.tokens, manifest.documents, about, local_copy)
+    return StoreSummary(key, folder, size, state, manifest.tokens, manifest.documents, about, local_copy)

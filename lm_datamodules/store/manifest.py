@@ -13,8 +13,9 @@ from typing import Any
 import orjson
 
 from lm_datamodules.errors import StoreError
-from lm_datamodules.storage import digest
-from lm_datamodules.store.folders import Folder, writing_to
+from lm_datamodules.files.memo import digest
+from lm_datamodules.files.writing import writing_to
+from lm_datamodules.store.folders import Folder
 from lm_datamodules.store.shard import SHARD_SUFFIX, Shard, read_footer
 
 MANIFEST = "manifest.json"
@@ -130,7 +131,10 @@ def is_store(folder: Folder) -> bool:
 
 
 def chain(shards: Iterable[Shard], start: int = 0) -> list[Shard]:
-    """The run of one piece's shards that gets furthest from part `start`. Builders may have overlapped."""
+    """The longest run of one piece's shards that begins at part `start` and has no gap or overlap.
+
+    Builders that ran at once may have left shards that overlap, so some may go unused.
+    """
     end = float("inf")
     reached: dict[float, Shard | None] = {start: None}
     for shard in sorted(shards, key=lambda shard: (shard.start, shard.stop)):

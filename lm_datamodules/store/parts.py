@@ -17,7 +17,7 @@ import xxhash
 from lm_datamodules.documents import Chat, Document, LongText, PieceReader, Skipped
 from lm_datamodules.errors import BadRecordError, SourceError
 from lm_datamodules.settings import exact
-from lm_datamodules.sources.streams import count_newlines
+from lm_datamodules.sources.formats.streams import count_newlines
 from lm_datamodules.tokenization import Tokenizer, UnencodableText
 
 LONG_DOCUMENT = 65_536

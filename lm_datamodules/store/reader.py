@@ -1,26 +1,23 @@
 """Open a store for reading, and copy a remote one to the local mirror. Readers take no lock."""
 
-import os
 from bisect import bisect_right
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lm_datamodules.errors import StoreError
-from lm_datamodules.storage import require_space
-from lm_datamodules.store.folders import Folder, LocalFolder, RemoteFolder, drop_set_aside, writing_to
+from lm_datamodules.files.transfer import Download, RangeReader, download
+from lm_datamodules.files.writing import writing_to
+from lm_datamodules.store.folders import Folder, LocalFolder, RemoteFolder, drop_set_aside
 from lm_datamodules.store.manifest import Manifest, Need, load_manifest
-from lm_datamodules.store.scratch import open_temporary
 from lm_datamodules.store.shard import Shard, is_intact, read_footer
-from lm_datamodules.store.stream import TokenStream
-
-_DOWNLOADS = 4
-_REQUEST_BYTES = 2**25
+from lm_datamodules.token_files.stream import TokenStream
 
 
 class StoredDocument(NamedTuple):
@@ -91,31 +88,26 @@ class Store:
 def fetch(remote: RemoteFolder, local: LocalFolder, need: Need) -> None:
     """Download the shards that `need` takes and `local` lacks, checking each before it gets its name."""
 
-    def download(shard: Shard) -> None:
-        temporary, file = open_temporary(local.scratch())
-        try:
-            with suppress(FileNotFoundError):  # Removed since it was listed: the check below says so.
-                for start in range(0, shard.size, _REQUEST_BYTES):
-                    file.write(remote.read(shard.name, start, min(start + _REQUEST_BYTES, shard.size)))
-            file.flush()
-            os.fsync(file.fileno())
-            if not is_intact(local, temporary.name, file.tell(), shard):
+    def download_of(shard: Shard) -> Download:
+        def read_at(start: int, count: int) -> bytes:
+            with suppress(FileNotFoundError):  # Removed since it was listed: `check` says so.
+                if start < shard.size:
+                    return remote.read(shard.name, start, min(start + count, shard.size))
+            return b""
+
+        def check(copy: Path) -> None:
+            if not is_intact(local, copy.name, copy.stat().st_size, shard):
                 raise StoreError(
                     f"{remote}/{shard.name} arrived damaged. Run again; if it happens twice, run "
                     "`lightning cache verify` on that cache and then `lightning prepare`."
                 )
-            local.commit(temporary, shard.name)
-        finally:
-            temporary.unlink(missing_ok=True)
-            file.raw.close()  # Closing the buffer would flush, which fails again on a full disk.
+
+        return Download(shard.name, shard.size, partial(RangeReader, read_at, shard.size), check)
 
     manifest = _usable_manifest(remote, need)
     with writing_to(local), local.building():
-        local.tidy()
         missing = manifest.damaged(local.sizes())
-        require_space(local.path, sum(shard.size for shard in missing), f"A local copy of {remote}")
-        with ThreadPoolExecutor(_DOWNLOADS) as pool:
-            list(pool.map(download, missing))
+        download([download_of(shard) for shard in missing], local.path, f"A local copy of {remote}")
         manifest.rescanned(local).save(local)
         drop_set_aside(local)
 

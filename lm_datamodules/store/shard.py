@@ -15,8 +15,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from lm_datamodules.documents import ArrayFile, TokenFile
-from lm_datamodules.store.folders import Folder, writing_to
-from lm_datamodules.store.scratch import open_temporary
+from lm_datamodules.files.writing import open_temporary, writing_to
+from lm_datamodules.store.folders import Folder
 
 SHARD_SUFFIX = ".shard"
 COLUMNS = ("end", "hash", "bytes", "origin", "line")

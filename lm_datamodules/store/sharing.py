@@ -3,18 +3,15 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import permutations, product
-from typing import TypeGuard
 
 import numpy as np
 
 from lm_datamodules.errors import ConfigError, LMDataWarning, naming_stage
-from lm_datamodules.sources import Source
-from lm_datamodules.sources.tokens import TokenSource
-from lm_datamodules.store.corpus import Corpus, Split, SplitName
-from lm_datamodules.store.folders import LocalFolder
+from lm_datamodules.store.corpus import CorpusSupplies
+from lm_datamodules.store.supply import Split, SplitName
 
 
-def check_shared_rules(corpora: Sequence[Corpus]) -> None:
+def check_shared_rules(corpora: Sequence[CorpusSupplies]) -> None:
     """Before anything is tokenized: the same `val_fraction`, of the same documents or token files."""
     for one, other in _sharing_pairs(corpora):
         names = f"Stages '{one.settings.name}' and '{other.settings.name}' share a source"
@@ -23,28 +20,19 @@ def check_shared_rules(corpora: Sequence[Corpus]) -> None:
                 f"{names} but hold out {one.val_fraction:g} and {other.val_fraction:g} of it, so one would "
                 "train on the other's validation text. Give both the same `val_fraction`, or a `val_source`."
             )
-        sources = one.sources["train"], other.sources["train"]
-        if one.val_fraction and _cuts(sources[0]) != _cuts(sources[1]):
-            raise ConfigError(
-                f"{names} but cut it into different documents, so one would train on the other's validation "
-                "text. Give both the same `split` and `separator`, or a `val_source`."
-            )
-        if one.val_fraction and not isinstance(sources[0], Source) and _files(one) != _files(other):
-            raise ConfigError(
-                f"{names} in part, and each holds out the end of its own token files, which the other may "
-                "train on. Give both the same files, or a `val_source`."
-            )
+        if one.val_fraction and (clash := one.given["train"].holdout_clash(other.given["train"])):
+            raise ConfigError(f"{names} {clash}")
 
 
-def warn_of_trained_evaluation_files(corpora: Sequence[Corpus]) -> None:
+def warn_of_trained_evaluation_files(corpora: Sequence[CorpusSupplies]) -> None:
     """Compares whole files, which costs nothing. `plan` compares documents."""
     for scored, trained in product(corpora, repeat=2):
-        training = trained.sources["train"]
-        for split, source in scored.sources.items():
+        training = trained.given["train"]
+        for split, source in scored.given.items():
             if (
                 split != "train"
-                and _is_whole(source)
-                and _is_whole(training)
+                and source.is_whole
+                and training.is_whole
                 and source.contents() & training.contents()
             ):
                 warnings.warn(
@@ -55,8 +43,13 @@ def warn_of_trained_evaluation_files(corpora: Sequence[Corpus]) -> None:
                 )
 
 
-def check_tiny_holdouts(corpora: Sequence[Corpus], splits: Mapping[str, Mapping[SplitName, Split]]) -> None:
-    """A tiny part of a source picks its own held-out text, which a larger part may have on the other side."""
+def check_tiny_holdouts(
+    corpora: Sequence[CorpusSupplies], splits: Mapping[str, Mapping[SplitName, Split]]
+) -> None:
+    """Check corpora that share a source where one is too small for the usual holdout rule.
+
+    That one holds out its lowest-hash text instead, and the larger one may train on that text.
+    """
     for one, other in _sharing_pairs(corpora):
         tiny, large = (splits[corpus.settings.name]["train"].store for corpus in (one, other))
         if tiny is None or large is None or (lowest := tiny.manifest.holdout["lowest"]) is None:
@@ -77,33 +70,11 @@ def check_tiny_holdouts(corpora: Sequence[Corpus], splits: Mapping[str, Mapping[
         )
 
 
-def _sharing_pairs(corpora: Sequence[Corpus]) -> list[tuple[Corpus, Corpus]]:
+def _sharing_pairs(corpora: Sequence[CorpusSupplies]) -> list[tuple[CorpusSupplies, CorpusSupplies]]:
     if len(corpora) == 1:
         return []
-    contents = {corpus: _contents(corpus) for corpus in corpora}
+    contents = {}
+    for corpus in corpora:
+        with naming_stage(corpus.settings.name):
+            contents[corpus] = corpus.given["train"].contents()
     return [(one, other) for one, other in permutations(corpora, 2) if contents[one] & contents[other]]
-
-
-def _contents(corpus: Corpus) -> frozenset[str]:
-    source = corpus.sources["train"]
-    if isinstance(source, LocalFolder):
-        return frozenset({str(source.path.resolve())})
-    with naming_stage(corpus.settings.name):
-        return source.contents()
-
-
-def _cuts(source: object) -> list[object]:
-    """The settings that decide where a source's documents begin."""
-    identity = source.identity() if isinstance(source, Source) else {}
-    return [identity.get(setting) for setting in ("split", "separator", "regrouped")]
-
-
-def _is_whole(source: object) -> TypeGuard[Source | TokenSource]:
-    if isinstance(source, Source):
-        return not source.filters and source.fraction_range is None
-    return isinstance(source, TokenSource)
-
-
-def _files(corpus: Corpus) -> object:
-    source = corpus.sources["train"]
-    return _contents(corpus) if isinstance(source, LocalFolder) else source.identity()

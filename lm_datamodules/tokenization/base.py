@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from lm_datamodules.documents import Chat
 from lm_datamodules.errors import BadRecordError, TokenizerError
-from lm_datamodules.storage import digest
+from lm_datamodules.files.memo import digest
 from lm_datamodules.tokenization.chat import ChatTemplate, Parts, assistant_mask
 
 Ids = NDArray[np.integer[Any]]
@@ -97,6 +97,13 @@ class Tokenizer(ABC):
     @cached_property
     def eos_id(self) -> int:
         return self._role_id("eos_token")
+
+    @property
+    def has_eos(self) -> bool:
+        try:
+            return self.eos_id is not None
+        except TokenizerError:
+            return False
 
     def check(self, text: str) -> None:  # noqa: B027 (most tokenizers encode anything)
         """Raise `UnencodableText` if `text` can't be encoded."""

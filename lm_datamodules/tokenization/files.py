@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from lm_datamodules.errors import TokenizerError
-from lm_datamodules.storage import redact
+from lm_datamodules.files.names import redact
 
 DEFINITION = "tokenizer.json"
 COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "chat_template.jinja")

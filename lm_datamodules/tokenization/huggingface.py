@@ -22,7 +22,7 @@ _ANCHORS = ("a", ".", "0", "\n")
 _COMPILING = threading.Lock()
 
 
-class _Source(NamedTuple):
+class _Definition(NamedTuple):
     """A definition in a form that is quick to pickle and to compare."""
 
     file: bytes
@@ -45,7 +45,7 @@ class HuggingFaceTokenizer(Tokenizer):
             named_tokens=summary.named_tokens,
             chat_template=summary.chat_template,
         )
-        self._source = _Source(source, orjson.dumps(summary.added_tokens))
+        self._source = _Definition(source, orjson.dumps(summary.added_tokens))
         self._digest = summary.digest
         self._named_ids = summary.named_ids
 
@@ -101,7 +101,7 @@ class HuggingFaceTokenizer(Tokenizer):
 class _Compiled:
     """The engines of one definition. They know special tokens by aliases that no text can guess."""
 
-    def __init__(self, source: _Source, label: str) -> None:
+    def __init__(self, source: _Definition, label: str) -> None:
         self._key = uuid.uuid4().hex
         definition = source.parse()
         special = [token for token in definition["added_tokens"] if token["special"]]
@@ -125,5 +125,5 @@ _compile = lru_cache(maxsize=4)(_Compiled)
 
 
 @lru_cache(maxsize=4)
-def _decoder(source: _Source, label: str) -> TokenizersEngine:
+def _decoder(source: _Definition, label: str) -> TokenizersEngine:
     return TokenizersEngine(definitions.with_pinned_ids(source.parse()), label)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_datamodules.errors import TokenizerError
-from lm_datamodules.storage import is_url, redact
+from lm_datamodules.files.names import is_url, redact
 from lm_datamodules.tokenization import tiktoken_encoding
 from lm_datamodules.tokenization.base import Tokenizer
 from lm_datamodules.tokenization.builtin import ByteTokenizer, CharTokenizer

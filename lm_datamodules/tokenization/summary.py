@@ -5,7 +5,6 @@ file is remembered in the Hugging Face assets cache, under a hash of everything 
 """
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import orjson
 import xxhash
 
 from lm_datamodules.errors import TokenizerError
-from lm_datamodules.storage import atomic_write, digest
+from lm_datamodules.files.memo import Memo, digest
 from lm_datamodules.tokenization import definition as definitions
 from lm_datamodules.tokenization.definition import Json
 
@@ -47,15 +46,11 @@ def summarize(source: bytes, configs: list[Json], chosen_tokens: Mapping[str, st
         return _summarize(orjson.loads(source), configs, chosen_tokens)
     from huggingface_hub import constants
 
-    key = digest([_VERSION, xxhash.xxh3_128_hexdigest(source), repr(configs), dict(chosen_tokens)])
-    path = Path(constants.HF_ASSETS_CACHE, "lm-datamodules", "summaries", f"{key}.json")
-    # It only saves time: a file that can't be read or written changes no result.
-    with suppress(OSError, ValueError, TypeError):
-        return Summary(**orjson.loads(path.read_bytes()))
-    summary = _summarize(orjson.loads(source), configs, chosen_tokens)
-    with suppress(OSError), atomic_write(path) as file:
-        file.write(orjson.dumps(summary))
-    return summary
+    key = [_VERSION, xxhash.xxh3_128_hexdigest(source), repr(configs), dict(chosen_tokens)]
+    memo = Memo(Path(constants.HF_ASSETS_CACHE, "lm-datamodules"))
+    return Summary(
+        **memo.get("summary", key, lambda: vars(_summarize(orjson.loads(source), configs, chosen_tokens)))
+    )
 
 
 def _summarize(definition: Json, configs: list[Json], chosen_tokens: Mapping[str, str]) -> Summary:

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from lm_datamodules.errors import TokenizerError, import_extra
-from lm_datamodules.storage import redact
+from lm_datamodules.files.names import redact
 from lm_datamodules.tokenization.base import Ids, Tokenizer
 
 PREFIX = "tiktoken:"

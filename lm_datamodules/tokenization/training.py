@@ -8,7 +8,7 @@ from pathlib import Path
 import orjson
 
 from lm_datamodules.errors import ConfigError, LMDataWarning, TokenizerError, import_extra
-from lm_datamodules.storage import atomic_write
+from lm_datamodules.files.writing import atomic_write
 from lm_datamodules.tokenization.builtin import BOS, EOS
 from lm_datamodules.tokenization.chat import THINKING_END, THINKING_START
 from lm_datamodules.tokenization.definition import Json, added_token

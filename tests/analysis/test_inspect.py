@@ -10,8 +10,8 @@ import pytest
 from lightning.pytorch.loggers import CSVLogger
 
 from lm_datamodules import FileSource, LMDataError, TokenArraySource, inspect, plan
+from lm_datamodules.batches.windows import Windows
 from lm_datamodules.cli import main
-from lm_datamodules.loading.windows import Windows
 from tests.analysis.test_plan import RUNS, as_json, assert_planned, lone, stage_of, train, write_config
 from tests.support.data import EOS, write_jsonl
 from tests.support.training import three_stages, write_corpora
@@ -134,10 +134,10 @@ def test_ready_made_tokens_give_positions(folder):
 
 
 def test_a_late_step_reads_only_its_own_rows(folder, monkeypatch):
-    data, read, reads = lone(folder, tokens_per_epoch=384), Windows.read, []
-    monkeypatch.setattr(Windows, "read", lambda *args: reads.append(args) or read(*args))
+    data, read, reads = lone(folder, tokens_per_epoch=384), Windows.spans, []
+    monkeypatch.setattr(Windows, "spans", lambda *args: reads.append(args) or read(*args))
     found = inspect(data, 3 * 10**14 + 1)
-    assert (found.epoch, len(reads)) == (10**14, 4)
+    assert (found.epoch, len({int(index) for _, indexes in reads for index in indexes})) == (10**14, 4)
     assert [row.input_ids for row in rows_of(found)] == (
         list(data.train_dataloader(epoch=10**14))[1]["input_ids"].tolist()
     )

@@ -8,7 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lm_datamodules.sources import FileSource, files, local, streams, text_format
+from lm_datamodules.files import local
+from lm_datamodules.sources import FileSource, files
+from lm_datamodules.sources.formats import streams
+from lm_datamodules.sources.formats import text as text_format
 from tests.support.reading import items, texts, write
 
 quick = settings(max_examples=150)
@@ -24,7 +27,7 @@ modes = st.sampled_from(
 def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         # Each file is hashed anew here, so there is no remembered stamp to protect.
-        patch.setattr(local, "_outwait_clock_tick", lambda stamps: None)
+        patch.setattr(local, "_outwait_clock_tick", lambda *_: None)
         yield tmp_path_factory.mktemp("chunking")
 
 

@@ -1,4 +1,3 @@
-import gzip
 import os
 import pickle
 import shutil
@@ -6,13 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import hypothesis
 import jsonargparse
 import pytest
-from hypothesis import strategies as st
 
-from lm_datamodules.errors import LMDataError, LMDataWarning, SourceError
-from lm_datamodules.sources import FileSource, Source, files, formats, local
+from lm_datamodules.errors import LMDataWarning, SourceError
+from lm_datamodules.files import local
+from lm_datamodules.sources import FileSource, Source, files
 from tests.support.reading import items, texts, write
 
 
@@ -77,7 +75,6 @@ def test_a_warm_start_opens_no_file(data, tmp_path, monkeypatch):
     expected = cold.identity(), cold.contents(), len(cold.readers())
     monkeypatch.delattr(local, "_hash")
     monkeypatch.delattr(local, "_WatchedFile")
-    monkeypatch.delattr(local.LocalFile, "read_whole")
     warm = attached(data, tmp_path / "cache", fraction_range=(0, 0.7))
     assert (warm.identity(), warm.contents(), len(warm.readers())) == expected
 
@@ -212,36 +209,6 @@ def test_quoted_values_stay_strings_in_yaml_and_in_the_saved_config(written, val
             "b": {"one_of": [value]},
             "c": {"contains_any": ["1"]},
         }
-
-
-FRAGMENTS = [
-    *(b"a", b" ", b"\n", b"\r", b"\0", b"\xff", b"\xc3\xa9", b"\xc2\xa0", b"<|endoftext|>", b"--\r\n"),
-    *(b"\xef\xbb\xbf", b"\xff\xfe", b"a\0b\0", b"%PDF-1", b"PK\x03\x04", gzip.compress(b"packed")),
-]
-
-
-@hypothesis.settings(max_examples=300, deadline=None)
-@hypothesis.given(
-    st.lists(st.sampled_from(FRAGMENTS), max_size=5).map(b"".join),
-    st.sampled_from(["a.txt", "a.txt", "a.txt.gz", "a"]),
-    st.sampled_from(
-        [{}, {}, {"split": "file"}, {"split": "lines"}, {"separator": "--\n"}, {"encoding": "cp1252"}]
-    ),
-    st.sampled_from(["raise", "skip"]),
-)
-def test_a_small_file_gives_the_same_read_whole_as_streamed(tmp_path_factory, data, name, options, on_error):
-    def outcome():
-        try:
-            return items(source)
-        except LMDataError as error:
-            return str(error)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(local, "_outwait_clock_tick", list)
-        source = FileSource(write(tmp_path_factory.getbasetemp() / name, data), on_error=on_error, **options)
-        whole = outcome()
-        patch.setattr(formats, "SMALL_FILE_BYTES", -1)
-        assert whole == outcome()
 
 
 @pytest.mark.parametrize("text", ["", "a\nand more\n"])

@@ -5,7 +5,6 @@ import pytest
 
 from lm_datamodules.errors import LMDataWarning
 from lm_datamodules.sources import FileSource, finding
-from lm_datamodules.sources.formats import format_by_name, formats_by_name
 from tests.support.reading import texts, write
 
 
@@ -27,13 +26,6 @@ def test_a_glob_finds_the_files_that_pythons_does(tmp_path, monkeypatch, pattern
 def test_a_glob_reads_a_folder_that_is_named_like_a_file(tmp_path):
     write(tmp_path / "spark.json" / "part-0.json", '{"text": "a"}\n')
     assert texts(FileSource(f"{tmp_path}/*.json")) == ["a"]
-
-
-@pytest.mark.parametrize(
-    "names", [[], ["a.txt", "b.txt"], ["a.txt", "b.TXT", "c.csv.gz"], ["txt"], [".txt"], ["a.txt", "atxt"]]
-)
-def test_formats_told_together_are_those_told_one_by_one(names):
-    assert formats_by_name(names) == [format_by_name(name) for name in names]
 
 
 def test_the_cache_files_beside_a_saved_data_set_are_not_its_rows(tmp_path):

@@ -13,7 +13,8 @@ import pytest
 import zstandard
 
 from lm_datamodules.errors import BadRecordError, SourceError
-from lm_datamodules.sources import FileSource, files, streams
+from lm_datamodules.sources import FileSource, files
+from lm_datamodules.sources.formats import streams
 from tests.support.reading import items, skipped, texts, write
 
 TEXTS = ["Café, please; now.", 'She said "hi"\nand left.', "007", "2020-01-01", "null", "a\u2028b"]

@@ -15,8 +15,10 @@ import pytest
 
 from lm_datamodules.documents import Document
 from lm_datamodules.errors import ConfigError, SourceError, StoreError
-from lm_datamodules.sources import hub_client, hub_pieces, hub_pins
 from lm_datamodules.sources.hub import HubSource
+from lm_datamodules.sources.hub import client as hub_client
+from lm_datamodules.sources.hub import pieces as hub_pieces
+from lm_datamodules.sources.hub import pins as hub_pins
 from tests.support.hub import card, hub_fixture, parquet, texts  # noqa: F401
 
 

@@ -11,9 +11,10 @@ import zstandard
 
 from lm_datamodules.documents import Chat, Message
 from lm_datamodules.errors import SourceError
-from lm_datamodules.sources import FileSource, text_format
+from lm_datamodules.sources import FileSource
+from lm_datamodules.sources.formats import text as text_format
 from lm_datamodules.sources.hub import HubSource
-from lm_datamodules.sources.hub_corpora import WikiTextArticles
+from lm_datamodules.sources.hub.corpora import WikiTextArticles
 from tests.support.hub import card, hub_fixture, parquet, texts  # noqa: F401
 from tests.support.hub_corpora import article, wikitext
 

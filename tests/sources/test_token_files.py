@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from lm_datamodules.errors import ConfigError, LMDataWarning, SourceError, StoreError
-from lm_datamodules.sources import token_scan
-from lm_datamodules.sources.tokens import TokenFileSource, is_token_path
+from lm_datamodules.sources.files import FileSource
+from lm_datamodules.sources.kinds import is_token_path
+from lm_datamodules.sources.tokens import TokenFileSource
+from lm_datamodules.token_files import checks
 from tests.support.token_files import (
     DOCUMENTS,
     ENDS,
@@ -310,7 +312,7 @@ def test_a_warm_start_reads_no_tokens_and_writes_nothing(data, tmp_path, load, m
     path = megatron(data / "a.bin")
     load(path)
     before = {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").rglob("*")}
-    monkeypatch.setattr(token_scan, "blocks", lambda array: pytest.fail("the tokens were read"))
+    monkeypatch.setattr(checks, "blocks", lambda array: pytest.fail("the tokens were read"))
     assert ends_of(load(path, 1000)) == ENDS
     assert {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").rglob("*")} == before
 
@@ -356,3 +358,41 @@ def test_a_folder_of_many_text_files_is_told_quickly(data):
     start = time.process_time()
     assert not is_token_path(data)
     assert time.process_time() - start < 0.5
+
+
+@pytest.mark.parametrize(
+    "ending", ["json.gz", "json", "md", "rst", "text", "pq", "feather", "JSONL.ZST", "md.xz"]
+)
+def test_a_stray_array_beside_any_kind_of_text_is_not_trained_on(data, ending):
+    write(data / f"part-0.{ending}", b'{"text": "a"}')
+    npy(data / "labels.npy")
+    for value in (data, data / "*"):
+        with pytest.raises(SourceError, match=f"both token files .*labels.npy.* and text .*part-0.{ending}"):
+            is_token_path(value)
+
+
+def test_files_that_describe_the_tokens_are_not_taken_for_text(data):
+    nanogpt(data / "a.bin")
+    for name in ("NOTES.md", "meta.json", "dataset_info.json", "special_tokens_map.json", "run-stats.json"):
+        write(data / name, b"[]")
+    assert is_token_path(data)
+    write(data / "executor.json", b'{"tasks": 4}')
+    with pytest.warns(LMDataWarning, match="executor.json is taken to describe the token files"):
+        assert is_token_path(data)
+
+
+@pytest.mark.parametrize("word", ["dev", "Dev", "eval", "heldout", "holdout", "devtest"])
+def test_text_and_tokens_know_the_same_split_names(word, data, load):
+    for name in ("train", word):
+        nanogpt(data / "tokens" / f"{name}.bin")
+        write(data / "text" / f"{name}.txt", b"text")
+    with pytest.raises(SourceError, match=f"several splits.*_source: '{data}/tokens/{word}.bin'"):
+        load(data / "tokens")
+    with pytest.warns(LMDataWarning, match=f"several splits.*{word}.txt"):
+        FileSource(data / "text").identity()
+
+
+def test_a_folder_linked_in_beside_itself_is_read_once(data, load):
+    nanogpt(data / "v2" / "a.bin")
+    (data / "latest").symlink_to("v2")
+    assert ids_of(load(data)) == IDS

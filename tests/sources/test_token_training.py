@@ -9,7 +9,7 @@ import torch
 import yaml
 
 from lm_datamodules.cli import main
-from lm_datamodules.errors import SourceError
+from lm_datamodules.errors import ResumeError, SourceError
 from lm_datamodules.sources.tokens import RandomTokenSource, TokenArraySource
 from lm_datamodules.stage import StageDataModule
 from tests.support.token_files import EOS, attached, datatrove, ids_of, llmc, megatron, nanogpt, stream_of
@@ -149,3 +149,30 @@ def test_the_export_command_refuses_to_lose_a_mask_or_replace_files(tmp_path):
         main(args)
     with pytest.raises(SystemExit, match="local folder"):
         main([*args, "--output", "memory://tokens"])
+
+
+@pytest.mark.parametrize("settings", [{"packing": "best_fit"}, {"position_ids": True}])
+def test_another_eos_gives_other_rows_and_a_resume_names_it(tmp_path, settings):
+    path = nanogpt(tmp_path / "a.bin", [1, 2, 10, 3, 4, EOS] * 40)
+
+    def loader(folder, **eos):
+        return ready(stage(path, folder, seq_len=8, **settings, **eos)).train_dataloader()
+
+    def rows(batches):
+        return [{key: value.tolist() for key, value in batch.items()} for batch in batches]
+
+    usual, other = loader(tmp_path), loader(tmp_path, eos_token="\n")
+    assert rows(other) == rows(loader(tmp_path / "fresh", eos_token="\n")) != rows(usual)
+    with pytest.raises(ResumeError, match=r"`eos_token`\) was 257 and is 10"):
+        other.load_state_dict(usual.state_dict())
+
+
+def test_another_eos_is_no_change_where_it_decides_nothing(tmp_path):
+    for path, settings in (
+        (nanogpt(tmp_path / "a.bin", IDS), {}),
+        (megatron(tmp_path / "b.bin", DOCUMENTS), {"packing": "best_fit"}),
+    ):
+        usual, other = (ready(stage(path, tmp_path, **settings, eos_token=each)) for each in (None, "\n"))
+        loader = other.train_dataloader()
+        loader.load_state_dict(usual.train_dataloader().state_dict())
+        assert targets(loader) == targets(usual.train_dataloader())

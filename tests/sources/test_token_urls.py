@@ -7,7 +7,8 @@ import fsspec
 import pytest
 
 from lm_datamodules.errors import LMDataWarning, SourceError, StoreError
-from lm_datamodules.sources.tokens import is_token_path
+from lm_datamodules.sources.kinds import is_token_path
+from tests.support.data import stage, tokens
 from tests.support.token_files import (
     ENDS,
     IDS,
@@ -132,3 +133,28 @@ def test_another_split_beside_the_named_file_is_no_cause_for_a_warning(tmp_path)
             attached(root, tmp_path / "cache").identity()
     finally:
         memory.rm(root, recursive=True)
+
+
+@pytest.mark.parametrize("name", ["", "/*.bin", "/a"])
+def test_a_cached_folder_named_by_a_plain_url_outlasts_its_server(name, tmp_path, monkeypatch):
+    megatron(tmp_path / "data" / "a.bin", [list(range(250))])
+    memory, root = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    memory.put(f"{tmp_path}/data/", root, recursive=True)
+    before = tokens(stage(source=root + name))
+    memory.rm(root, recursive=True)
+
+    def refuse(*args, **options):
+        raise ConnectionError("refused")
+
+    for method in ("info", "glob", "find", "ls"):
+        monkeypatch.setattr(type(memory), method, refuse)
+    with pytest.warns(LMDataWarning, match="seen last time"):
+        assert tokens(stage(source=root + name)) == before
+
+
+def test_a_cached_file_without_companions_outlasts_its_web_server(web):
+    nanogpt(web.folder / "a.bin", range(1, 200))
+    before = tokens(stage(source=f"{web.url}/a.bin"))
+    web.faults = {name: {"status": 503} for name in ("a.bin", "a.idx")}
+    with pytest.warns(LMDataWarning, match="seen last time"):
+        assert tokens(stage(source=f"{web.url}/a.bin")) == before

@@ -1,6 +1,7 @@
 import gzip
 import io
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
@@ -17,11 +18,13 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         site = self.server
         site.authorization = self.headers.get("Authorization")
-        self.send_response(site.status)
-        for name, value in {"Content-Length": len(site.body), **site.headers}.items():
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if site.ranges else 0
+        self.send_response(206 if start else site.status)
+        for name, value in {"Content-Length": len(site.body) - start, **site.headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(site.body)
+        with suppress(ConnectionError):
+            self.wfile.write(site.body[start : site.drops.pop(0) if site.drops else None])
 
     def log_message(self, *args):
         pass
@@ -32,6 +35,7 @@ def site(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.status, server.body, server.headers = 200, b"a\n", {"ETag": '"1"'}
+    server.ranges, server.drops = False, []
     server.url = f"http://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
@@ -111,3 +115,23 @@ def test_fsspec_files_folders_and_globs(tmp_path, monkeypatch):
     assert texts(FileSource(f"{root}/z.txt")) == ["z\n"]
     with pytest.raises(SourceError, match=r"No file matches.*z\.txt"):
         texts(FileSource(f"{root}/*.csv"))
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_download_goes_on_after_a_dropped_connection(site, ranges):
+    lines = [f"line {number}" for number in range(300_000)]
+    site.body, site.ranges = "\n".join(lines).encode(), ranges
+    source = FileSource(f"{site.url}/a.txt", split="lines")
+    source.identity()
+    site.drops = [1_500_000, 2_500_000]
+    assert texts(source) == lines and not site.drops
+
+
+def test_a_file_that_changes_between_two_attempts_is_not_spliced(site):
+    site.body, site.ranges = b"a line\n" * 400_000, True
+    (reader,) = FileSource(f"{site.url}/a.txt", split="lines").readers()
+    site.drops = [1_500_000]
+    next(documents := reader())
+    site.headers = {"ETag": '"2"'}
+    with pytest.raises(SourceError, match="changed on the server"):
+        list(documents)

@@ -18,11 +18,11 @@ import torch
 from lightning.pytorch import Callback
 
 from lm_datamodules import IterableSource, StageDataModule
-from lm_datamodules.loading.cursor import CHECKPOINT_KEY
 from lm_datamodules.store.folders import LocalFolder
 from lm_datamodules.store.manifest import _parse, load_manifest
 from lm_datamodules.store.piece import SHARD_TOKENS
 from lm_datamodules.store.shard import footer_bytes
+from lm_datamodules.trainer.callback import CHECKPOINT_KEY
 from tests.support.data import ready
 from tests.support.training import tiny_gpt, trainer
 

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 import xxhash
 
+from lm_datamodules.batches.row_table import RowTable
 from lm_datamodules.cli import main
 from lm_datamodules.errors import ConfigError, LMDataWarning, StoreError
 from lm_datamodules.sources import FileSource, IterableSource
 from lm_datamodules.sources.tokens import TokenArraySource
-from lm_datamodules.storage import format_size
 from lm_datamodules.store.folders import Cache
-from lm_datamodules.store.row_index import RowIndex
+from lm_datamodules.terminal import format_size
 from lm_datamodules.tokenization import load_tokenizer
 from tests.store.helpers import build, contents, corpus, expected, flip_bit, ids, shard_stamps
 from tests.support.data import write_jsonl
@@ -141,7 +141,7 @@ def test_damage_beyond_the_budget_is_struck_off(source, texts):
 
 def test_a_damaged_packing_table_is_found_and_rebuilt(source):
     split = build(source)["train"]
-    index = RowIndex(split, 128, Cache())
+    index = RowTable(split, 128, Cache())
     index.build()
     whole = index.path.read_bytes()
     flip_bit(index.path, 8)
@@ -173,7 +173,7 @@ def test_list_says_what_else_takes_room(source, cache, capsys):
         remote = build(source, "memory://listed/cache")
     finally:
         files.rm("/listed", recursive=True)
-    table = RowIndex(build(TokenArraySource(list(range(250)) * 6))["train"], 16, Cache())
+    table = RowTable(build(TokenArraySource(list(range(250)) * 6))["train"], 16, Cache())
     table.build()
     copies = sum(path.stat().st_size for path in folder_of(remote).parent.glob("*/*"))
     main(["cache", "list"])
@@ -187,7 +187,7 @@ def test_list_says_what_else_takes_room(source, cache, capsys):
 
 
 def test_verify_covers_the_tables_of_ready_made_tokens():
-    table = RowIndex(build(TokenArraySource(list(range(250))))["train"], 16, Cache())
+    table = RowTable(build(TokenArraySource(list(range(250))))["train"], 16, Cache())
     table.build()
     flip_bit(table.path, 8)
     with pytest.raises(SystemExit, match=r"1 best-fit table\(s\) are damaged"):

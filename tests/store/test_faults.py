@@ -17,7 +17,8 @@ from pathlib import Path
 import pytest
 
 from lm_datamodules.errors import SourceError, StoreError
-from lm_datamodules.store import maintenance, scratch
+from lm_datamodules.files import writing
+from lm_datamodules.store import maintenance
 from lm_datamodules.store.folders import Cache, LocalFolder
 from tests.store.helpers import (
     build,
@@ -54,7 +55,7 @@ def test_kill_9_at_random_moments(source, texts, tmp_path, encoded):
     for seed in range(KILL_TRIALS):
         chooser, cache = random.Random(seed), tmp_path / f"cache{seed}"
         # The moment is set by progress and not by the clock, so that it lands alike on any machine.
-        shards, delay = chooser.randrange(total), chooser.uniform(0, 0.004)
+        shards, delay = chooser.randrange(1, total), chooser.uniform(0, 0.004)
         with child(source, cache=str(cache)) as process:
             go(process)
             wait_until(lambda: len(list(cache.glob("stores/*/*.shard"))) >= shards)  # noqa: B023
@@ -64,7 +65,7 @@ def test_kill_9_at_random_moments(source, texts, tmp_path, encoded):
         with suppress(StoreError):
             assert contents(corpus(source, cache).open()) == expected(texts), seed
             is_whole = True
-        landed["after" if is_whole else "mid-build" if (cache / "stores").exists() else "before"] += 1
+        landed["after" if is_whole else "mid-build" if kept else "before"] += 1
         stored = sum(
             shard.documents
             for store in maintenance.list_stores(Cache(str(cache)))
@@ -76,7 +77,7 @@ def test_kill_9_at_random_moments(source, texts, tmp_path, encoded):
         assert len(encoded) == len(texts) - stored, seed
         assert shard_stamps(cache).items() >= kept.items(), seed
         assert not problems(cache) + litter(cache), seed
-    print(f"{KILL_TRIALS} kills landed: {landed}")
+    assert landed["mid-build"] >= KILL_TRIALS / 2, landed
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
@@ -129,14 +130,14 @@ def test_builders_at_once_give_one_correct_store(tmp_path, locks):
 
 
 def test_a_live_builders_temporary_file_is_never_swept(tmp_path):
-    path, file = scratch.open_temporary(tmp_path)
+    path, file = writing.open_temporary(tmp_path)
     elsewhere, old, foreign = (tmp_path / f".{name}.partial" for name in ("lm-host2-a", "lm-host2-b", "vim"))
     for each in (path, elsewhere, old, foreign):
         each.write_text("x")
     for each in (path, old, foreign):
         os.utime(each, (0, 0))
     with file:
-        scratch.sweep(tmp_path, shared=True)
+        writing.sweep(tmp_path, shared=True)
     assert set(tmp_path.iterdir()) == {path, elsewhere, foreign}
 
 

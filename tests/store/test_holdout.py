@@ -47,7 +47,7 @@ def test_no_fraction_or_a_validation_source_holds_nothing_out(source, texts, tmp
 
 @pytest.mark.parametrize("from_file", [False, True])
 def test_a_long_document_gives_its_tail(tmp_path, monkeypatch, from_file):
-    monkeypatch.setattr("lm_datamodules.sources.text_format.LONG_TEXT_BYTES", 1000)
+    monkeypatch.setattr("lm_datamodules.sources.formats.text.LONG_TEXT_BYTES", 1000)
     text = " é ".join(documents("A", 4000))[:199_999] + "\n"
     (tmp_path / "book.txt").write_text(text)
     found = sides(build(str(tmp_path / "book.txt"))) if from_file else of([text])

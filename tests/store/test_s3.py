@@ -8,8 +8,8 @@ import pytest
 
 from lm_datamodules.cli import main
 from lm_datamodules.errors import SourceError, StoreError
-from lm_datamodules.storage import format_size
 from lm_datamodules.store.folders import RemoteFolder
+from lm_datamodules.terminal import format_size
 from tests.store.helpers import build, contents, corpus, expected, ids, jsonl, shard_stamps, shrink
 from tests.support.data import documents
 from tests.support.s3 import ACCESS_KEY, SECRET_KEY

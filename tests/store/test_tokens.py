@@ -190,7 +190,7 @@ def test_bad_text_is_located_or_skipped(tmp_path, caplog, bad, tokenizer, cause)
 
 
 def test_a_bad_character_deep_in_a_long_file_is_located_or_drops_all_of_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("lm_datamodules.sources.text_format.LONG_TEXT_BYTES", 1000)
+    monkeypatch.setattr("lm_datamodules.sources.formats.text.LONG_TEXT_BYTES", 1000)
     (tmp_path / "a.txt").write_text("a line\n" * 30_000 + "#\n")
     (tmp_path / "b.txt").write_text("b\n")
     with pytest.raises(BadRecordError, match=r"a\.txt, line 1 \(line 30,001 of"):

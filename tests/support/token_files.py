@@ -6,7 +6,7 @@ from itertools import accumulate, chain
 import numpy as np
 
 from lm_datamodules.sources.tokens import TokenFileSource
-from lm_datamodules.store.stream import TokenStream
+from lm_datamodules.token_files.stream import TokenStream
 
 EOS = 257
 VOCAB_SIZE = 258

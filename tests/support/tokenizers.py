@@ -1,9 +1,13 @@
 """Tokenizers for tests: a tiny one that needs no download, and real ones where the Hub answers."""
 
 import json
+import urllib.error
+import urllib.request
+from functools import cache
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants, hf_hub_url
 
 from lm_datamodules.errors import TokenizerError
 from lm_datamodules.tokenization import load_tokenizer
@@ -57,11 +61,25 @@ def write_tokenizer(folder, *, large_ids=False, chat_template=None, config=None,
 
 
 def hub_tokenizer_or_skip(name):
-    """Return `name` once its files are in the Hub's cache; skip the test if they can't be fetched."""
+    """Return `name` once its files are in the Hub's cache. Skips only where the Hub can't be reached."""
     try:
         load_tokenizer(name)
-    except TokenizerError as error:
-        if "Hub" not in str(error):
-            raise
-        pytest.skip(f"{name} can't be downloaded: {error}")
+    except TokenizerError:
+        if not hub_is_reachable():
+            pytest.skip(f"{name} isn't cached, and this machine is offline")
+        raise
     return name
+
+
+@cache
+def hub_is_reachable():
+    """Asked without our own code, so that a broken loader can't pass for a missing network."""
+    if constants.HF_HUB_OFFLINE:
+        return False
+    try:
+        urllib.request.urlopen(hf_hub_url("openai-community/gpt2", "config.json"), timeout=10).close()
+    except urllib.error.HTTPError:
+        return True
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,86 @@
+"""One rank's batches of one epoch or one evaluation set, by index.
+
+Addresses are worked out for a block of batches at a time. A plain batch is then one copy of its rows and two
+conversions, so a worker process would cost more to talk to than it saves.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from lm_datamodules.batches.gather import Gather
+from lm_datamodules.batches.windows import Windows
+from lm_datamodules.ragged import Ints, ranges
+from lm_datamodules.sampling.batching import EvaluationBatching, TrainingBatching
+from lm_datamodules.settings import BatchFormat
+
+Batch = dict[str, torch.Tensor] | tuple[torch.Tensor, torch.Tensor]
+# From rows to the number of each row's `Windows`, and its window there.
+Locate = Callable[[Ints], tuple[Ints, Ints]]
+
+# A block is at most this large, but at least one batch.
+_BLOCK_ROWS, _BLOCK_TOKENS, _BLOCK_SPANS = 2**13, 2**22, 2**17
+
+
+@dataclass(eq=False)
+class Batches(Dataset[Batch]):
+    """Item i is `rank`'s slice of global batch i."""
+
+    windows: Sequence[Windows]
+    locate: Locate
+    batching: TrainingBatching | EvaluationBatching
+    rank: int
+    batch_format: BatchFormat
+    position_ids: bool
+    _blocks: dict[int, Gather] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        spans = max(each.spans_per_row for each in self.windows)
+        rows = min(_BLOCK_ROWS, _BLOCK_TOKENS // self.windows[0].seq_len, _BLOCK_SPANS // spans)
+        self._per_block = max(1, rows // self.batching.batch_size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_blocks": {}}
+
+    def __len__(self) -> int:
+        return self.batching.length
+
+    def restart(self, batching: TrainingBatching) -> None:
+        self.batching, self._blocks = batching, {}
+
+    def __getitem__(self, index: int) -> Batch:
+        if not self.batching.start <= index < self.batching.length:
+            raise IndexError(index)
+        number, within = divmod(index - self.batching.start, self._per_block)
+        if within == 0 or number not in self._blocks:
+            self._advance_to(number)
+        block = self._blocks[number]
+        tokens = block.tokens(within)
+        inputs, labels = tokens[:, :-1].astype(np.int64), block.labels(within, tokens)
+        if self.batch_format == "tuple":
+            return torch.from_numpy(inputs), torch.from_numpy(labels)
+        batch = {"input_ids": torch.from_numpy(inputs), "labels": torch.from_numpy(labels)}
+        if self.position_ids:
+            batch["position_ids"] = torch.from_numpy(block.positions(within))
+        return batch
+
+    def _advance_to(self, number: int) -> None:
+        """Hold this block and the next, so that the next one's pages are on their way in good time."""
+        wanted = [number]
+        if self.batching.start + (number + 1) * self._per_block < self.batching.stop:
+            wanted.append(number + 1)
+        self._blocks = {each: self._blocks.get(each) or self._address(each) for each in wanted}
+
+    def _address(self, number: int) -> Gather:
+        first, size = self.batching.start + number * self._per_block, self.batching.batch_size
+        batches = np.arange(first, min(first + self._per_block, self.batching.length))
+        starts, stops = self.batching.spans(batches, self.rank)
+        numbers, indexes = self.locate(ranges(starts, stops - starts))
+        rows = ranges((batches - first) * size, stops - starts)
+        block = Gather(self.windows, numbers, indexes, rows, (len(batches), size), self.batch_format)
+        block.read_ahead()
+        return block

@@ -1,0 +1,43 @@
+"""The windows of a token stream at one row length, cut from concatenated text or packed by best fit."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lm_datamodules.batches.row_table import RowTable
+from lm_datamodules.ragged import Ints
+from lm_datamodules.token_files.stream import TokenStream
+
+
+@dataclass(frozen=True)
+class Windows:
+    """With `pad_last`, the tokens after the last whole window make one more."""
+
+    stream: TokenStream
+    seq_len: int
+    stride: int
+    pad_last: bool
+    packed: RowTable | None = None
+
+    @cached_property
+    def count(self) -> int:
+        if self.packed is not None:
+            return len(self.packed)
+        spare = self.stream.tokens - 1 - self.seq_len
+        if not self.pad_last:
+            return max(0, spare // self.stride + 1)
+        with_a_target = -(-(self.stream.tokens - 1) // self.stride)
+        return min(with_a_target, max(0, -(-spare // self.stride)) + 1)
+
+    @property
+    def spans_per_row(self) -> int:
+        """On average, rounded up."""
+        return 1 if self.packed is None else self.packed.spans_per_row
+
+    def spans(self, indexes: Ints) -> tuple[Ints, Ints, Ints]:
+        """The ranges of the stream that these windows hold: how many each has, their starts, their stops."""
+        if self.packed is not None:
+            return self.packed.spans(indexes)
+        starts = indexes * self.stride
+        return np.ones_like(starts), starts, np.minimum(starts + self.seq_len + 1, self.stream.tokens)

@@ -1,0 +1,1 @@
+"""Bytes from anywhere: list, open, download, remember, write atomically, redact."""

@@ -1,0 +1,80 @@
+"""What a path or URL says by its name alone: its format, its split, and which parts of it are secret."""
+
+import os
+import re
+from urllib.parse import urlsplit
+
+from lm_datamodules.errors import printable
+
+EXTENSIONS = {
+    **dict.fromkeys(("txt", "text", "md", "rst"), "text"),
+    **dict.fromkeys(("jsonl", "ndjson"), "jsonl"),
+    "json": "json",
+    **dict.fromkeys(("csv", "tsv"), "csv"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("arrow", "feather"), "arrow"),
+}
+COMPRESSED = ("gz", "zst", "zstd", "bz2", "xz")
+# The words in file names that stand for a split.
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "heldout", "holdout"), "val"),
+    **dict.fromkeys(("test", "devtest"), "test"),
+}
+
+
+def format_by_name(name: str) -> str | None:
+    stem, _, extension = name.lower().rpartition(".")
+    if extension in COMPRESSED:
+        extension = stem.rpartition(".")[2]
+    return EXTENSIONS.get(extension) if stem else None
+
+
+def is_named_compressed(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in COMPRESSED
+
+
+def split_words(names: list[str]) -> list[frozenset[str]]:
+    """The words of `SPLITS` in each name, below their shared folder: `a.valid.txt`, `dataDev.bin`."""
+    shared = len(os.path.commonprefix(names).rpartition("/")[0])  # noqa: RUF071 (cut back to a folder)
+    words = (re.findall(r"[A-Z]*[a-z]+|[A-Z]+", name[shared:]) for name in names)
+    return [frozenset(SPLITS.keys() & map(str.lower, each)) for each in words]
+
+
+def is_url(location: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", location) is not None
+
+
+def is_web(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+def normalized(location: str | os.PathLike[str]) -> str:
+    """A URL as it is, or a local path with `~` and `file://` resolved."""
+    location = os.fspath(location).removeprefix("file://")
+    return location if is_url(location) else os.path.expanduser(location)
+
+
+def path_part(location: str) -> str:
+    """A location without a web URL's host and query string."""
+    return urlsplit(location).path if is_web(location) else location
+
+
+def redact(text: str, url: str = "") -> str:
+    """Drop the login and query string from every URL in `text`, and those of `url` where they stand alone."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    text = re.sub(r"(://[^\s?'\"]*)\?[^\s'\"=]*=[^\s'\"]*", r"\1", text)
+    logins = re.findall(r"://([^/:@]*:.+)@", url)
+    parts = [part for login in logins for part in re.split("[:/]", login)]
+    for secret in filter(
+        None, [*re.findall(r"\?(.+)", url), *re.findall(r"\?([^/]+)", url), *logins, *parts]
+    ):
+        text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "...", text)
+    return text
+
+
+def shown(location: str) -> str:
+    """A location as messages and stores give it: without credentials or control characters."""
+    if is_url(location):
+        location = redact(location.partition("?")[0] if is_web(location) else location)
+    return location if location.isprintable() else printable(location)

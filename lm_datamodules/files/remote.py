@@ -1,0 +1,263 @@
+"""Files behind URLs. They are streamed, and fingerprinted by ETag and size.
+
+HTTP goes through urllib, which shows each response's own ETag, takes presigned URLs (they refuse
+HEAD) and survives a fork. Every other scheme goes through fsspec.
+"""
+
+import base64
+import glob
+import re
+import urllib.error
+import urllib.parse
+import urllib.request
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any, BinaryIO, NamedTuple, cast
+
+import xxhash
+
+from lm_datamodules.errors import LMDataError, LMDataWarning, SourceError, import_extra, printable
+from lm_datamodules.files.memo import Memo, digest
+from lm_datamodules.files.names import is_web, redact, shown
+from lm_datamodules.files.transfer import RangeReader, Unreachable, may_pass, retrying
+
+TIMEOUT_SECONDS = 30
+_UNKNOWN_SIZE = -1
+_VERSION_KEYS = ("etag", "md5hash", "last-modified", "lastmodified", "last_modified", "updated", "mtime")
+
+# Picks from the names in a folder (true) or of a glob (false), and puts them in order.
+Choose = Callable[[list[str], bool], list[str]]
+
+
+class Missing(SourceError):
+    """The server answered that the file isn't there, or (with `status` 403) wouldn't say."""
+
+    def __init__(self, message: str, status: int = 404) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class RemoteFile(NamedTuple):
+    """`version` is the server's ETag or date. Where it has neither, `content` is a hash of the bytes."""
+
+    url: str
+    origin: str
+    size: int
+    version: str
+    content: str
+
+    @property
+    def seekable(self) -> bool:
+        return bool(self.version) and not is_web(self.url)
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        with closing(_Connection(self)) as connection:
+            connection.read_at(0, 0)  # A file that has changed fails here, even if it is never read.
+            yield cast(BinaryIO, RangeReader(connection.read_at, self.size))
+
+
+class _Connection:
+    """Reads one version of a file, and goes on where it was after a dropped connection."""
+
+    def __init__(self, file: RemoteFile) -> None:
+        self._file, self._hasher = file, xxhash.xxh3_128()
+        self._stream: Any = None
+
+    @property
+    def content(self) -> str:
+        """Of a file without a version, which is read from start to end."""
+        return f"download-{self._hasher.hexdigest()}"
+
+    def read_at(self, start: int, count: int) -> bytes:
+        with _reporting(self._file.url):
+            data = retrying(partial(self._attempt, start, count))
+        if not self._file.version:
+            self._hasher.update(data)
+            if count and not data and self._file.content not in ("", self.content):
+                raise self._changed()
+        return data
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream, stream = None, self._stream
+            stream.close()
+
+    def _attempt(self, start: int, count: int) -> bytes:
+        file = self._file
+        try:
+            if self._stream is None:
+                self._stream, version, size = _connect(file.url, start)
+                if version != file.version or (version and size != file.size):
+                    raise self._changed()
+            if not is_web(file.url):
+                self._stream.seek(start)
+            data: bytes = self._stream.read(count)
+            # A bare read would report a dropped connection as the end of the file.
+            if len(data) < min(count, file.size - start):
+                raise Unreachable(
+                    f"The download of {file.origin} stopped after {start + len(data):,} of {file.size:,} "
+                    "bytes. Run again: finished pieces are kept."
+                )
+        except Exception:
+            self.close()
+            raise
+        return data
+
+    def _changed(self) -> SourceError:
+        return SourceError(f"{self._file.origin} changed on the server while it was in use. Run again.")
+
+
+def remote_files(
+    url: str, memo: Memo, choose: Choose | None = None, every_format: bool = True
+) -> list[RemoteFile]:
+    """Ask the server which files a URL stands for, or recall its last answer when it can't be reached."""
+    key = [url, every_format]
+    try:
+        files = _list(url, choose)
+    except Unreachable as error:
+        if (known := memo.recall("url", key)) is None:
+            raise
+        warnings.warn(f"{error} Going on with the version seen last time.", LMDataWarning, stacklevel=2)
+        facts = {name: rest for name, *rest in known}
+        urls = {name: _root(url) + name if name else url for name in _chosen(url, list(facts), choose)}
+        return [RemoteFile(urls[name], shown(urls[name]), *facts[name]) for name in urls]
+    answer = [[name, file.size, file.version, file.content] for name, file in files.items()]
+    if answer != memo.recall("url", key):
+        memo.remember("url", key, answer)
+    return list(files.values())
+
+
+def remember_absence(url: str, memo: Memo) -> None:
+    """Have `remote_files` give no file for `url` while its server can't be reached."""
+    if memo.recall("url", [url, True]) != []:
+        memo.remember("url", [url, True], [])
+
+
+def filesystem_of(url: str) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path within it."""
+    import fsspec
+
+    if url.startswith(("s3://", "s3a://")):
+        import_extra("s3fs", "s3", f"Using {shown(url)}")
+    filesystem, path = fsspec.url_to_fs(url)
+    return filesystem, path
+
+
+def _list(url: str, choose: Choose | None) -> dict[str, RemoteFile]:
+    """The files that a URL stands for, by what follows `_root(url)` in theirs."""
+    with _reporting(url):
+        if is_web(url):
+            stream, version, size = _connect(url)
+            stream.close()
+            return {"": _describe(url, version, size)}
+        filesystem, path = filesystem_of(url)
+        filesystem.invalidate_cache()
+        root = filesystem._strip_protocol(_root(url)).rstrip("/")
+        if glob.has_magic(path):
+            found = filesystem.glob(path, detail=True)
+        elif (facts := filesystem.info(path))["type"] == "directory":
+            found = filesystem.find(path, detail=True)
+        else:
+            return {"": _describe(url, _version(facts), facts["size"])}
+        files = {name[len(root) :]: facts for name, facts in found.items() if facts["type"] == "file"}
+        names = sorted(name for name in files if "/." not in name and not name.endswith("/"))
+        if not names and glob.has_magic(path):
+            there = [name.rpartition("/")[2] for name in filesystem.ls(root, detail=False)[:20]]
+            raise SourceError(f"No file matches {shown(url)}. {shown(_root(url))} holds {there}.")
+    return {
+        name: _describe(_root(url) + name, _version(files[name]), files[name]["size"])
+        for name in _chosen(url, names, choose)
+    }
+
+
+def _chosen(url: str, names: list[str], choose: Choose | None) -> list[str]:
+    if choose is None or names == [""]:
+        return names
+    return [f"/{name}" for name in choose([name[1:] for name in names], not glob.has_magic(url))]
+
+
+def _root(url: str) -> str:
+    """The URL up to its first folder with a wildcard."""
+    wildcard = re.search(r"[*?\[]", url)
+    return url[: wildcard.start()].rpartition("/")[0] if wildcard else url.rstrip("/")
+
+
+def _describe(url: str, version: str, size: int) -> RemoteFile:
+    file = RemoteFile(url, shown(url), size, version, "")
+    if not version:
+        with closing(_Connection(file)) as connection:
+            size = 0
+            while data := connection.read_at(size, 1 << 20):
+                size += len(data)
+        return file._replace(size=size, content=connection.content)
+    # A web server's ETag is often just a date and a size, so it tells files apart only under one URL.
+    if re.fullmatch(r"etag [0-9a-f]{32,}(-\d+)?|md5hash .+", version):
+        scope = ""
+    else:
+        scope = url if "?" in url and not version.startswith("etag") else file.origin
+    return file._replace(content=digest([scope, version, size]))
+
+
+def _connect(url: str, start: int = 0) -> tuple[Any, str, int]:
+    """A stream, with the whole file's version and size. A web server's stream is at byte `start`."""
+    if not is_web(url):
+        filesystem, path = filesystem_of(url)
+        filesystem.invalidate_cache()
+        facts = filesystem.info(path)
+        return filesystem.open(path, "rb"), _version(facts), facts["size"]
+    request = _http_request(url)
+    if start:
+        request.add_header("Range", f"bytes={start}-")
+    stream = urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS)
+    if stream.headers.get_content_type() == "text/html" and ".htm" not in shown(url):
+        stream.close()
+        raise SourceError(f"{shown(url)} is a web page, not a data file. Use the link to the raw file.")
+    size = int(stream.headers.get("Content-Length", _UNKNOWN_SIZE))
+    if stream.status == 206:
+        return stream, _version(stream.headers), size + start if size >= 0 else size
+    while start:  # The server ignored the range.
+        if not (passed := len(stream.read(min(start, 1 << 20)))):
+            raise ConnectionError("the connection was dropped again")
+        start -= passed
+    return stream, _version(stream.headers), size
+
+
+def _version(facts: Mapping[str, Any]) -> str:
+    facts = {key.lower(): value for key, value in facts.items()}
+    return next((f"{key} {str(facts[key]).strip(chr(34))}" for key in _VERSION_KEYS if facts.get(key)), "")
+
+
+def _http_request(url: str) -> urllib.request.Request:
+    parts = urllib.parse.urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    path = urllib.parse.quote(parts.path, safe="%/:@!$&'()*+,;=")
+    request = urllib.request.Request(
+        parts._replace(netloc=host, path=path).geturl(), headers={"User-Agent": "lm-datamodules"}
+    )
+    if login:
+        token = base64.b64encode(urllib.parse.unquote_to_bytes(login if ":" in login else login + ":"))
+        request.add_unredirected_header("Authorization", f"Basic {token.decode()}")
+    return request
+
+
+@contextmanager
+def _reporting(url: str) -> Iterator[None]:
+    try:
+        yield
+    except LMDataError:
+        raise
+    except FileNotFoundError:
+        raise Missing(f"{shown(url)} doesn't exist. Check the URL.") from None
+    except Exception as error:
+        kind = Unreachable if may_pass(error) else SourceError
+        if not isinstance(error, urllib.error.HTTPError):
+            cause = printable(redact(f"{type(error).__name__}: {error}", url))
+            raise kind(
+                f"Can't read {shown(url)} ({cause}). Check the URL, the network and your access."
+            ) from None
+        error.close()
+        message = f"{shown(url)} answered with HTTP {error.code}. Check the URL and your access."
+        raise (Missing(message, error.code) if error.code in (403, 404, 410) else kind(message)) from None

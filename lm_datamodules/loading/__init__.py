@@ -1,1 +1,0 @@
-"""From positions to tensors: windows, batches, loaders, and the cursor that rides in checkpoints."""

@@ -1,0 +1,1 @@
+"""From a file's bytes to its records: `parser` tells the format, and each has a module of its own."""

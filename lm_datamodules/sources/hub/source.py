@@ -1,0 +1,149 @@
+"""Documents streamed from a data set on the Hugging Face Hub."""
+
+import copy
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from lm_datamodules.errors import ConfigError, SourceError, list_some, printable
+from lm_datamodules.files.names import redact
+from lm_datamodules.sources.base import Source
+from lm_datamodules.sources.hub import pieces as hub_pieces
+from lm_datamodules.sources.hub.client import HubFile
+from lm_datamodules.sources.hub.layout import HubLayout, find_layout
+from lm_datamodules.sources.hub.pieces import ParquetPiece, Piece
+from lm_datamodules.sources.hub.pins import Pin
+from lm_datamodules.sources.reading import Parsing
+from lm_datamodules.sources.records import RecordReader
+
+
+class HubSource(Parsing, Source):
+    """A data set on the Hugging Face Hub, streamed at one commit. No code from the repository is run.
+
+    The first commit resolved is recorded in the cache, and used until `lightning prepare --refresh`.
+
+    Args:
+        repo: The data set's id, as "owner/name".
+        config: Its configuration, or subset. Unset, it is the default one.
+        split: The split to read.
+        val_split: A split to validate on, instead of holding out part of `split`.
+        test_split: A split to test on. `fraction_range` and `max_docs` apply to neither of these two.
+        revision: A branch, a tag or a commit. Unset, it is "main".
+    """
+
+    # For a subclass that reads other files than the card names.
+    _data_files: str | None = None
+
+    def __init__(
+        self,
+        repo: str,
+        *,
+        config: str | None = None,
+        split: str = "train",
+        val_split: str | None = None,
+        test_split: str | None = None,
+        revision: str | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(**settings)
+        if not isinstance(repo, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo, re.ASCII):
+            raise ConfigError(
+                f'repo must be a Hub id with its owner, as in "owner/name", not {redact(repr(repo))}.'
+            )
+        for name, value in (("config", config), ("revision", revision)):
+            if value is not None and (not isinstance(value, str) or not value):
+                raise ConfigError(f"{name} must be a string that isn't empty, not {value!r}.")
+        for name, value in (("split", split), ("val_split", val_split), ("test_split", test_split)):
+            if value is None and name != "split":
+                continue
+            if not isinstance(value, str) or not re.fullmatch(r"[\w.-]+", value):
+                raise ConfigError(
+                    f"{name} must be the name of one split, not {value!r}. "
+                    "For a part of a split, set fraction_range or max_docs."
+                )
+            if name != "split" and value == split:
+                raise ConfigError(
+                    f"{name} is {value!r}, the split that is trained on. Name another, or none."
+                )
+        self.repo = repo
+        self.config = config
+        self.split = split
+        self.val_split = val_split
+        self.test_split = test_split
+        self.revision = revision
+        self._pin = Pin(repo, revision or "main")
+        self._owns_pin = True
+        self._layouts: dict[str, HubLayout] = {}
+
+    def attach(self, cache_dir: Path, refresh: bool = False) -> None:
+        super().attach(cache_dir, refresh)
+        # A validation split that refreshed for itself could end up on a later commit than its source.
+        if self._owns_pin or self._pin.path is None:
+            self._pin.attach(Path(cache_dir) / "inputs", refresh)
+        self._layouts = {}
+
+    def fingerprint(self) -> str:
+        part = self._data_files or f"{self.config or ''}/{self.split}"
+        return f"hub:{self.repo}@{self._pin.commit()}/{part}"
+
+    def contents(self) -> frozenset[str]:
+        # Without the commit: two versions of a file are likely to share text.
+        return frozenset(f"hub:{self.repo}/{path}" for path, _ in self._found_layout()["splits"][self.split])
+
+    def pieces(self) -> list[Piece]:
+        return hub_pieces.pieces_of(
+            self.repo, self._pin.commit(), self.config, self.split, self._found_layout()
+        )
+
+    def describe(self) -> str:
+        version = (self._pin.known() or "")[:8] or self._pin.revision
+        part = self._data_files or ", ".join(filter(None, (self.config, self.split)))
+        return printable(f"{self.repo}@{version} ({part})")
+
+    def own_split(self, split: Literal["val", "test"]) -> "HubSource | None":
+        name = self.val_split if split == "val" else self.test_split
+        if name is None:
+            return None
+        other = copy.copy(self)
+        other.split, other._owns_pin = name, False
+        other.val_split = other.test_split = other.fraction_range = other.max_docs = None
+        return other
+
+    def pin(self) -> str:
+        return self._pin.commit()
+
+    def adopt(self, pin: Any) -> None:
+        self._pin.adopt(pin)
+
+    def _parsed(self, piece: Piece) -> RecordReader:
+        return partial(piece.records, self._selection())
+
+    def _layout(self) -> object:
+        return [hub_pieces.PIECE_BYTES, self.text_column]
+
+    def _record_counts(self, pieces: list[RecordReader]) -> list[int]:
+        """Parquet's footers have them, which spares `fraction_range` a download of everything."""
+        parquet = [piece for piece in self.pieces() if isinstance(piece, ParquetPiece)]
+        if not parquet or not self._reads_as_parsed:
+            return super()._record_counts(pieces)
+        rows: dict[HubFile, list[int]] = {}
+        for piece in parquet:
+            if piece.index == 0:
+                rows[piece.file] = self._memo.get("row-groups", piece.file.content, piece.group_rows)
+        return [sum(rows[piece.file][piece.groups(len(rows[piece.file]))]) for piece in parquet]
+
+    def _found_layout(self) -> HubLayout:
+        commit = self._pin.commit()
+        if commit not in self._layouts:
+            key = (self.repo, commit, self.config, self._data_files)
+            self._layouts[commit] = self._memo.get("hub-layout", key, partial(find_layout, *key))
+        layout = self._layouts[commit]
+        # All three now, so that a wrong name doesn't wait until the training split is tokenized.
+        for name in (self.split, self.val_split, self.test_split):
+            if name is not None and name not in layout["splits"]:
+                raise SourceError(
+                    f"{self.repo} has no split {name!r} at {commit[:8]}. It has "
+                    f"{list_some(layout['splits'])}. If it is newer, run `lightning prepare --refresh`."
+                )
+        return layout

@@ -1,0 +1,82 @@
+"""Whether a plain path, folder, glob or URL means text or ready-made tokens."""
+
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from lm_datamodules.errors import LMDataError, LMDataWarning, SourceError
+from lm_datamodules.files.memo import Memo
+from lm_datamodules.files.names import format_by_name, is_web, normalized, shown
+from lm_datamodules.sources.records import TEXT_COLUMNS, matching_columns
+from lm_datamodules.token_files.fetching import Servers
+from lm_datamodules.token_files.finding import expand, names_tokens
+from lm_datamodules.token_files.formats import SUFFIXES
+
+_TOKEN_SUFFIXES = tuple(SUFFIXES.values())
+_NOTES = re.compile(r"(readme|licen[cs]e|merges|vocab|requirements)\.txt")
+# Words that mark a JSON or Markdown file as a description of the tokens beside it.
+_DESCRIPTIONS = re.compile(
+    r"(?<![a-z])(readme|licen[cs]e|change(log|s)|notes|card|config|meta|metadata|infos?|stats|statistics|state"
+    r"|summary|index|manifest|args|params|tokenizer|tokens|vocab|encoder)(?![a-z]).*\.(json|md|rst)$"
+)
+_LARGEST_DESCRIPTION = 1 << 20
+
+
+def is_token_path(value: object, memo: Memo | None = None) -> bool:
+    """Whether a path, folder, glob or URL (or a list of them) means token files rather than text.
+
+    With a `memo`, a server that can't be reached is taken to hold what it held last time.
+
+    Raises:
+        SourceError: It holds both, so that either answer would leave data out.
+    """
+    values: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(each, str | os.PathLike) for each in values):
+        return False
+    tokens, texts, servers = None, None, Servers(memo or Memo())
+    for location in map(normalized, values):
+        is_folder = os.path.isdir(location)
+        if names_tokens(location) and not is_folder:
+            tokens = location
+            continue
+        files = []
+        if is_folder or not (is_web(location) or format_by_name(location)):
+            with suppress(LMDataError):  # Whichever source reads it will report this.
+                files = expand(location, servers)
+        found = next((file for file in files if file.lower().endswith(_TOKEN_SUFFIXES)), None)
+        tokens = tokens or found
+        texts = texts or (next(filter(_is_corpus, files), None) if found else location)
+    if tokens and texts:
+        raise SourceError(
+            f"The source holds both token files ({shown(tokens)}) and text ({shown(texts)}), and a stage "
+            "reads one kind. Name the files that you mean, with a path or a glob such as 'data/*.jsonl'."
+        )
+    return tokens is not None
+
+
+def _is_corpus(location: str) -> bool:
+    name = os.path.basename(location).lower()
+    if not format_by_name(name) or _NOTES.fullmatch(name) or _DESCRIPTIONS.search(name):
+        return False
+    if name.endswith(".json") and _holds_settings(location):
+        warnings.warn(
+            f"{shown(location)} is taken to describe the token files beside it, and is not trained on. If it "
+            "is text, name the files that you mean, with a path or a glob.",
+            LMDataWarning,
+            stacklevel=1,
+        )
+        return False
+    return True
+
+
+def _holds_settings(location: str) -> bool:
+    """Whether a file is one small JSON object with no text column."""
+    with suppress(OSError, ValueError), open(location, "rb") as file:
+        value = orjson.loads(file.read(_LARGEST_DESCRIPTION))
+        return isinstance(value, dict) and not any(matching_columns(value, name) for name in TEXT_COLUMNS)
+    return False

@@ -1,0 +1,106 @@
+"""One interface to where a corpus's tokens come from: text, token files, or one of our own stores."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from lm_datamodules.errors import ConfigError
+from lm_datamodules.settings import StageSettings
+from lm_datamodules.store.folders import Cache
+from lm_datamodules.store.reader import Store
+from lm_datamodules.token_files.stream import TokenStream
+from lm_datamodules.tokenization.base import Tokenizer
+
+SplitName = Literal["train", "val", "test"]
+_DECODED_RUN, _DECODED_RUNS = 2**16, 32
+
+
+@dataclass(frozen=True)
+class Split:
+    """A corpus's training, validation or test tokens. `store` is None for ready-made token files."""
+
+    stream: TokenStream
+    identity: dict[str, Any]
+    description: str
+    tokenizer: Tokenizer
+    store: Store | None = None
+
+    @cached_property
+    def tokens_per_byte(self) -> float:
+        tokens = self.stream.tokens
+        if self.store is not None and self.store.stream is self.stream:
+            size = sum(int(sizes.sum()) for sizes in self.store.columns("bytes"))
+        else:  # Ready-made tokens come with no text, so decode them: a large set in evenly spread runs.
+            starts = range(0, tokens, max(_DECODED_RUN, -(-tokens // _DECODED_RUNS)))
+            runs = [self.stream.read(start, start + _DECODED_RUN) for start in starts]
+            special = list(self.tokenizer.special_tokens.values())
+            size = sum(len(self.tokenizer.decode(run[~np.isin(run, special)]).encode()) for run in runs)
+            tokens = sum(map(len, runs))
+        return tokens / size if size else math.nan
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a supply is used for: as which split of which corpus, and with how much of it held out."""
+
+    split: SplitName
+    val_fraction: float
+    settings: StageSettings
+    tokenizer: Tokenizer
+    cache: Cache
+
+    def opened(self, stream: TokenStream, recipe: dict[str, Any], about: str, store: Store | None) -> Split:
+        return Split(stream, {**recipe, "tokens": stream.tokens}, about, self.tokenizer, store)
+
+
+class Supply(ABC):
+    """The defaults are those of ready-made tokens."""
+
+    @abstractmethod
+    def prepare(self, terms: Terms, executor: Executor | None, local_copy: bool) -> None:
+        """Put into the cache what `open` needs. Without `local_copy`, nothing is downloaded."""
+
+    @abstractmethod
+    def open(self, terms: Terms) -> dict[SplitName, Split]:
+        """Its split, and the validation split if some is held out."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """All that decides its content."""
+
+    @abstractmethod
+    def contents(self) -> frozenset[str]:
+        """Ids of the underlying data. Supplies that share one share text."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all of `contents` is used."""
+        return True
+
+    def holdout_clash(self, other: "Supply") -> str | None:
+        """Why a supply with some of the same contents would hold out other text, if it would."""
+        if self.identity() == other.identity():
+            return None
+        return (
+            "in part, and each holds out the end of its own token files, which the other may train on. "
+            "Give both the same files, or a `val_source`."
+        )
+
+    def own_split(self, split: Literal["val", "test"]) -> "Supply | None":
+        return None
+
+    def pin(self) -> Any:
+        """What other ranks must `adopt` to see the same data, as JSON."""
+        return None
+
+    def adopt(self, pin: Any) -> None:  # noqa: B027
+        """Take on rank 0's `pin()`."""
+
+    def training_texts(self, terms: Terms) -> Iterator[str]:
+        raise ConfigError("its source is ready-made tokens, which have no text. Leave the stage out.")

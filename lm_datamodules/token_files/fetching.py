@@ -1,0 +1,72 @@
+"""Token files behind URLs. They are copied into the local cache, since only local files can be mapped."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from lm_datamodules.errors import LMDataWarning
+from lm_datamodules.files.memo import Memo, digest
+from lm_datamodules.files.names import is_web, shown
+from lm_datamodules.files.remote import Missing, RemoteFile, remember_absence, remote_files
+from lm_datamodules.files.transfer import Download, download
+from lm_datamodules.terminal import format_size
+
+logger = logging.getLogger("lm_datamodules")
+
+
+class Servers:
+    """What servers hold. Each question is put to them once."""
+
+    def __init__(self, memo: Memo) -> None:
+        self._memo = memo
+        self._answers: dict[str, list[str]] = {}
+        self._files: dict[str, RemoteFile] = {}
+
+    def expand(self, url: str) -> list[str]:
+        """The files that a URL stands for. That there are none is an error."""
+        if url not in self._answers:
+            files = remote_files(url, self._memo)
+            self._files.update((file.url, file) for file in files)
+            self._answers[url] = [file.url for file in files]
+        return self._answers[url]
+
+    def has_companion(self, url: str) -> bool:
+        """Whether `url` exists, in a folder that does. A server's failure never counts as no."""
+        if url not in self._files:
+            try:
+                # One listing answers for thousands of shards, but a web server gives none.
+                self.expand(url if is_web(url) else f"{url.rpartition('/')[0]}/*")
+            except Missing as answer:
+                self._answers[url] = []
+                remember_absence(url, self._memo)
+                if answer.status == 403:  # Object stores say this of missing files too.
+                    message = f"{shown(url)} answered with HTTP 403, so the tokens are read without it."
+                    warnings.warn(message, LMDataWarning, stacklevel=2)
+        return url in self._files
+
+    def fetch(self, urls: Sequence[str], folder: Path) -> dict[str, str]:
+        """The local copy of each URL. New or changed files are downloaded, whole or not at all."""
+        copies = {url: folder / f"fetched-{digest(self._files[url].content)}" for url in urls}
+        missing = {copy: self._files[url] for url, copy in copies.items() if not self._is_fetched(url, copy)}
+        if missing:
+            size = format_size(sum(max(file.size, 0) for file in missing.values()))
+            logger.info("Fetching %d token file(s), %s, into %s", len(missing), size, folder)
+            files = [
+                Download(copy.name, file.size, file.open, partial(_check_unchanged, file))
+                for copy, file in missing.items()
+            ]
+            download(files, folder, f"Fetching {shown(urls[0])} and the files that go with it")
+        return {url: str(copy) for url, copy in copies.items()}
+
+    def _is_fetched(self, url: str, copy: Path) -> bool:
+        size = self._files[url].size
+        return not self._memo.refresh and copy.is_file() and (size < 0 or size == copy.stat().st_size)
+
+
+def _check_unchanged(file: RemoteFile, copy: Path) -> None:
+    if file.seekable:
+        # It came in several requests. Opening it again fails if it was replaced between them.
+        with file.open():
+            pass

@@ -1,0 +1,81 @@
+"""What the formats' readers share: a file with its companions, and where its parts lie."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_datamodules.documents import ArrayFile
+from lm_datamodules.errors import SourceError
+
+BLOCK_BYTES = 1 << 22
+DAMAGED = "It is truncated or damaged: copy or write it again."
+
+
+@dataclass(frozen=True)
+class FileGroup:
+    """A token file and its companions, by suffix. Messages call it `name`."""
+
+    name: str
+    path: str
+    suffix: str
+    companions: dict[str, str] = field(default_factory=dict)
+
+    def error(self, problem: str) -> SourceError:
+        return SourceError(f"{self.name} {problem}")
+
+
+class EndsIndex(NamedTuple):
+    """A file of document ends. `read` yields them, checked; `in_place` is set if they lie there as int64."""
+
+    path: str
+    read: Callable[[], Iterator[NDArray[np.int64]]]
+    in_place: ArrayFile | None = None
+
+
+class Header(NamedTuple):
+    """Where a file's parts lie. `bare`: nothing in the files confirms the dtype."""
+
+    format: str
+    tokens: ArrayFile
+    bare: bool = False
+    ends: EndsIndex | None = None
+    mask: ArrayFile | None = None
+
+
+def read_array(array: ArrayFile, start: int, stop: int) -> NDArray[Any]:
+    dtype = np.dtype(array.dtype)
+    values = np.fromfile(array.path, dtype, stop - start, offset=array.offset + start * dtype.itemsize)
+    if len(values) != stop - start:
+        raise SourceError(f"{array.path} got shorter while it was read. Wait until it is fully written.")
+    return values
+
+
+def blocks(array: ArrayFile) -> Iterator[NDArray[Any]]:
+    step = BLOCK_BYTES // np.dtype(array.dtype).itemsize
+    for start in range(0, array.count, step):
+        yield read_array(array, start, min(start + step, array.count))
+
+
+def last_value(array: ArrayFile) -> int:
+    return int(read_array(array, array.count - 1, array.count)[0])
+
+
+def expect_size(file: FileGroup, size: int, tokens: ArrayFile, witness: str) -> None:
+    expected = tokens.offset + tokens.count * np.dtype(tokens.dtype).itemsize
+    if size != expected:
+        raise file.error(
+            f"has {size:,} bytes, but {witness} counts {tokens.count:,} {tokens.dtype} tokens, "
+            f"which makes {expected:,}. {DAMAGED}"
+        )
+
+
+def rising(file: FileGroup, array: ArrayFile, limit: int, suffix: str) -> Iterator[NDArray[Any]]:
+    previous = 0
+    for block in blocks(array):
+        if block[0] < previous or block[-1] > limit or (block[1:] < block[:-1]).any():
+            raise file.error(f"has an {suffix} file whose documents are out of order or range. {DAMAGED}")
+        previous = block[-1]
+        yield block

@@ -1,0 +1,234 @@
+"""The one callback that the DataModule adds. It passes Lightning's hooks on to the position, the history and
+the generators, and puts all three in checkpoints.
+
+It goes first among the callbacks, so that it has moved before any other saves a checkpoint.
+"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+
+from lm_datamodules.batches.identity import Identity, check_resumable
+from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.batches.run import checked_run
+from lm_datamodules.errors import LMDataError, ResumeError
+from lm_datamodules.files.names import is_url
+from lm_datamodules.history import History
+from lm_datamodules.metrics import CurriculumMetrics
+from lm_datamodules.trainer import internals
+from lm_datamodules.trainer.chronicle import Chronicle, comparable_losses
+from lm_datamodules.trainer.generators import Generators
+from lm_datamodules.trainer.position import Cursor, Position
+from lm_datamodules.trainer.settings import settings_of
+
+CHECKPOINT_KEY = "lm_datamodules"
+CHECKPOINT_FORMAT = 1
+
+
+class CurriculumCallback(Callback):
+    curriculum: OpenCurriculum
+    cursor: Cursor  # From the first fit on.
+
+    def __init__(self) -> None:
+        self.chronicle, self._generators = Chronicle(History()), Generators()
+        self._epoch_limit = internals.EpochLimit()
+        self._control: internals.LoopControl | None = None
+        self._folder: Path | None = None
+        self._to_resume: Identity | None = None  # What the run had seen, where this fit goes on from it.
+        self._saved_metrics: dict[str, Tensor] = {}
+        self._evaluated_losses: dict[str, float] | None = None
+
+    @classmethod
+    def of(cls, trainer: Trainer, curriculum: OpenCurriculum) -> "CurriculumCallback":
+        """The Trainer's own, which is added if need be, and moved to the front."""
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        own = next((each for each in callbacks if isinstance(each, cls)), None) or cls()
+        callbacks[:] = [own, *(each for each in callbacks if each is not own)]
+        own.curriculum = curriculum
+        return own
+
+    def begin_fit(self, trainer: Trainer, epochs: int | None) -> None:
+        """Plan the run, and have the Trainer reload its loaders each epoch and stop after `epochs`."""
+        run = checked_run(self.curriculum, settings_of(trainer, self._epoch_limit.given(trainer), epochs))
+        position = Position()
+        if hasattr(self, "cursor"):  # A second fit with this Trainer is a resume without a file.
+            position = self.cursor.position
+            self._to_resume = self.cursor.run.curriculum.identity(position.epochs_begun)
+        self.cursor, self._evaluated_losses = Cursor(run, position), None
+        self._epoch_limit.lower(trainer, epochs)
+        trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
+
+    def stage_end_losses(self) -> dict[str, float]:
+        """What forgetting is measured from: the checkpoint being scored, else this Trainer's own fit."""
+        if self._evaluated_losses is None:
+            return self.chronicle.history.stage_end_losses()
+        return self._evaluated_losses
+
+    @property
+    def stopped_together(self) -> bool:
+        """Whether SIGTERM stopped every rank before the same batch."""
+        return self._control is not None and self._control.stopped_together
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        folder = trainer.log_dir  # A broadcast, so every rank must ask.
+        writes = trainer.is_global_zero and stage == TrainerFn.FITTING and not trainer.fast_dev_run  # type: ignore[attr-defined]
+        self._folder = Path(folder) if writes and folder and not is_url(folder) else None
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        saved = checkpoint.get(CHECKPOINT_KEY)
+        fitting = trainer.state.fn == TrainerFn.FITTING
+        if saved is None:
+            if fitting:
+                raise ResumeError(
+                    "This checkpoint holds no data position, so resuming would repeat or skip batches. It "
+                    "wasn't trained with these DataModules: load its weights and start a new run instead."
+                )
+            self._evaluated_losses = {}
+            return
+        if saved["format"] > CHECKPOINT_FORMAT:
+            raise ResumeError(
+                f"This checkpoint's data position has format {saved['format']}, and this release reads up to "
+                f"format {CHECKPOINT_FORMAT}. Upgrade lm-datamodules."
+            )
+        history = History.from_dict(saved["history"])
+        if not fitting:
+            self._evaluated_losses = comparable_losses(history, saved["identity"], self.curriculum)
+            return
+        self.cursor.position = Position(**saved["position"])
+        self.chronicle = Chronicle(history, self.cursor.position.row)
+        self._generators.load(saved["random"])
+        self._to_resume, self._saved_metrics = saved["identity"], saved["metrics"]
+        self._rewind(checkpoint["loops"]["fit_loop"])
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if not hasattr(self, "cursor"):
+            return
+        cursor = self.cursor
+        if trainer.interrupted and self._generators.in_step:
+            self._follow(trainer)  # The exception may have come between a step and the batch's end.
+        self.chronicle.catch_up(cursor)
+        checkpoint[CHECKPOINT_KEY] = {
+            "format": CHECKPOINT_FORMAT,
+            "position": asdict(cursor.position),
+            "identity": cursor.run.curriculum.identity(cursor.position.epochs_begun),
+            "history": self.chronicle.history.to_dict(),
+            "metrics": {key: value.cpu() for key, value in trainer.callback_metrics.items()},
+            # After any exception but SIGTERM, the other ranks may never answer.
+            "random": self._generators.state(trainer, not trainer.interrupted or self.stopped_together),
+        }
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        position = self.cursor.position
+        if trainer.ckpt_path is None and (trainer.global_step or position.step):
+            if trainer.global_step != position.step:
+                raise ResumeError("This Trainer has already trained on other data. Make a new Trainer.")
+            internals.rewind_live(trainer, self._rewind)
+        internals.forget_loaders(trainer)
+        self._control = internals.LoopControl(trainer, self._is_validation_due)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning doesn't start a resumed epoch again.
+        self._enter_epoch(trainer)
+        # EarlyStopping and ModelCheckpoint may still have to act on the last validation.
+        trainer.callback_metrics.update(self._saved_metrics)
+        self._saved_metrics = {}
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._generators.restore_once(trainer)
+        if trainer.current_epoch != self.cursor.position.epoch:  # The module cut the last epoch short.
+            self._roll_over(trainer.current_epoch)
+        self._enter_epoch(trainer)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        assert self._control is not None
+        self._control.training_began = True
+        self.cursor.position.validation_due = False
+        # A GradientAccumulationScheduler acts when an epoch starts, which a resumed one doesn't.
+        trainer.accumulate_grad_batches = self.cursor.batching.accumulation
+        self._generators.begin_batch(trainer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._follow(trainer, even_without_step=batch_idx + 1 == self.cursor.batching.stop)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _reset_metrics(pl_module)
+        if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
+            self._generators.restore_once(trainer)
+            self.chronicle.catch_up(self.cursor)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _reset_metrics(pl_module)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
+            self.cursor.position.validation_due = False
+            self.chronicle.write(self._folder)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._generators.restore_once(trainer)
+        if self.cursor.position.epoch_done:  # Lightning also ends the epoch when `max_steps` interrupts it.
+            self._roll_over(self.cursor.position.epoch + 1)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.chronicle.catch_up(self.cursor)
+        self.chronicle.write(self._folder)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._control is not None:
+            self._control.release()
+        if isinstance(exception, LMDataError) and (
+            trainer.world_size > 1 or isinstance(exception, ResumeError)
+        ):
+            # Saving waits for ranks that are still training, and a refused resume has nothing worth saving.
+            for callback in trainer.checkpoint_callbacks:
+                if isinstance(callback, ModelCheckpoint):
+                    callback.save_on_exception = False
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._control is not None:
+            self._control.release()
+
+    def _is_validation_due(self) -> bool:
+        return self.cursor.position.validation_due
+
+    def _rewind(self, loops: dict[str, Any]) -> None:
+        if self._to_resume is not None:
+            check_resumable(self._to_resume, self.curriculum.identity())
+        self.cursor.rewind(loops)
+        self._generators.end_step()
+        self.chronicle.catch_up(self.cursor)
+
+    def _enter_epoch(self, trainer: Trainer) -> None:
+        self.cursor.enter_epoch()
+        stage = self.cursor.run.schedule[self.cursor.position.epoch].stage
+        trainer.progress_bar_metrics["stage"] = stage.name  # type: ignore[assignment]
+
+    def _follow(self, trainer: Trainer, even_without_step: bool = False) -> None:
+        if even_without_step or trainer.global_step != self.cursor.position.step:
+            self.cursor.follow(trainer)
+            self._generators.end_step()
+
+    def _roll_over(self, epoch: int) -> None:
+        self.chronicle.catch_up(self.cursor)
+        self.cursor.roll_over(epoch)
+        self.chronicle.row = 0
+
+
+def _reset_metrics(module: LightningModule) -> None:
+    """An interrupted pass would otherwise count towards the next."""
+    for each in module.modules():
+        if isinstance(each, CurriculumMetrics):
+            each.reset()

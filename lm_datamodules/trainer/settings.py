@@ -1,0 +1,36 @@
+"""Read what decides a run from a live Trainer."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+from lm_datamodules.batches.run_settings import RunSettings
+
+
+def settings_of(trainer: Trainer, max_epochs: int = -1, epochs: int | None = None) -> RunSettings:
+    """`max_epochs` is the limit as the user gave it, and `epochs` the curriculum's length."""
+    sharing, interval = trainer.distributed_sampler_kwargs or {}, getattr(trainer, "val_check_interval", None)
+    by_epoch = trainer.check_val_every_n_epoch is not None and isinstance(interval, int)
+    return RunSettings(
+        processes=sharing.get("num_replicas", trainer.world_size),
+        rank=sharing.get("rank", trainer.global_rank),
+        accumulation=accumulation_of(trainer.callbacks, trainer.accumulate_grad_batches, epochs),  # type: ignore[attr-defined]
+        limit_train_batches=trainer.limit_train_batches,
+        max_epochs=max_epochs,
+        max_steps=trainer.max_steps,
+        overfit_batches=trainer.overfit_batches,  # type: ignore[attr-defined]
+        batches_per_validation=interval if by_epoch and trainer.enable_validation else None,
+    )
+
+
+def accumulation_of(callbacks: Iterable[object], fixed: int, epochs: int | None) -> dict[int, int]:
+    """The epochs at which a GradientAccumulationScheduler changes the batches in a step."""
+    scheduler = next((each for each in callbacks if isinstance(each, GradientAccumulationScheduler)), None)
+    if scheduler is None:
+        return {0: fixed}
+    # Epoch by epoch where they are known, since a subclass may have a rule of its own.
+    asked = sorted({0, *scheduler.epochs, *range(epochs or 0)})
+    runs = groupby(asked, scheduler.get_accumulate_grad_batches)
+    return {next(run): batches for batches, run in runs}
