@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lm_datamodules.analysis.inspect import inspect
     from lm_datamodules.analysis.plan import plan
     from lm_datamodules.analysis.report import report
+    from lm_datamodules.corpus import Corpus
     from lm_datamodules.curriculum import CurriculumDataModule
     from lm_datamodules.errors import LMDataError, LMDataWarning
     from lm_datamodules.metrics import CurriculumMetrics
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BabyLMDataModule",
+    "Corpus",
     "CurriculumDataModule",
     "CurriculumMetrics",
     "DatasetSource",
@@ -59,7 +61,7 @@ __all__ = [
 # Searched in this order, lightest first.
 _MODULES = (
     *("errors", "sources", "sources.tokens", "sources.hub", "analysis.report"),
-    *("stage", "curriculum", "metrics", "presets", "analysis.plan", "analysis.inspect"),
+    *("corpus", "stage", "curriculum", "metrics", "presets", "analysis.plan", "analysis.inspect"),
 )
 
 

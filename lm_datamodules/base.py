@@ -3,7 +3,7 @@
 import sys
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import cached_property
@@ -14,16 +14,17 @@ import torch.distributed as dist
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
-from lm_datamodules.batches.identity import describe_changes
+from lm_datamodules.batches.identity import describe_changes, identity_of
 from lm_datamodules.batches.loader import Loader, TrainingLoader
 from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.batches.run import Progress, Run
 from lm_datamodules.batches.run_settings import RunSettings
-from lm_datamodules.errors import ConfigError, LMDataError, LMDataWarning, naming_stage
+from lm_datamodules.errors import ConfigError, LMDataError, LMDataWarning, naming
 from lm_datamodules.files.memo import digest
 from lm_datamodules.history import History
-from lm_datamodules.settings import SharedSettings, StageSettings, check_count, check_stages
-from lm_datamodules.store.corpus import CorpusSupplies
+from lm_datamodules.sampling.order import LATEST_VERSION
+from lm_datamodules.settings import SharedSettings, StageSettings, check_stages
+from lm_datamodules.store.corpus import CorpusSupplies, Declared
 from lm_datamodules.store.folders import Cache, RemoteFolder
 from lm_datamodules.store.sharing import check_shared_rules, warn_of_trained_evaluation_files
 from lm_datamodules.store.supply import SplitName
@@ -34,9 +35,9 @@ from lm_datamodules.trainer.callback import CurriculumCallback
 from lm_datamodules.trainer.ranks import is_distributed, on_every_rank
 from lm_datamodules.trainer.settings import settings_of
 from lm_datamodules.trainer.shutdown import close_group_at_exit
+from lm_datamodules.values import check_count
 
-# A stage's settings, and its sources by split.
-Declared = tuple[StageSettings, dict[SplitName, Any]]
+_TINY_VALIDATION_SET = 100_000  # Tokens.
 
 
 class BaseDataModule(LightningDataModule, ABC):
@@ -50,7 +51,11 @@ class BaseDataModule(LightningDataModule, ABC):
         self._prepare_error: Exception | None = None
 
     @abstractmethod
-    def declared(self) -> Sequence[Declared]: ...
+    def declared(self) -> Sequence[Declared]:
+        """Every corpus, the stages with a source among them."""
+
+    def stage_settings(self) -> Sequence[StageSettings]:
+        return [settings for settings, _ in self.declared() if isinstance(settings, StageSettings)]
 
     @property
     @abstractmethod
@@ -73,7 +78,8 @@ class BaseDataModule(LightningDataModule, ABC):
     def tokenizer(self) -> Tokenizer:
         """The loaded tokenizer, with `encode_batch`, `decode`, `bos_id` and `eos_id`."""
         shared = self.shared
-        check_stages([settings for settings, _ in self.declared()], shared)
+        corpora = [settings for settings, _ in self.declared() if not isinstance(settings, StageSettings)]
+        check_stages(self.stage_settings(), shared, corpora)
         return load_tokenizer(shared.tokenizer, shared.bos_token, shared.eos_token)
 
     @property
@@ -88,7 +94,7 @@ class BaseDataModule(LightningDataModule, ABC):
     @property
     def num_epochs(self) -> int | None:
         """The epochs of all stages, or None for a lone stage that repeats until it is stopped."""
-        return None if self._endless else sum(len(settings.seq_lens) for settings, _ in self.declared())
+        return None if self._endless else sum(len(stage.seq_lens) for stage in self.stage_settings())
 
     @property
     def total_steps(self) -> int | None:
@@ -113,7 +119,11 @@ class BaseDataModule(LightningDataModule, ABC):
 
     def stage_end_losses(self) -> dict[str, float]:
         """Each ended stage's validation loss as it ended, for the weights being trained or scored."""
-        return self._latest.stage_end_losses()
+        return self._latest.baselines().at_own_end
+
+    def forgetting_baselines(self) -> dict[str, float]:
+        """The loss that each set's forgetting is measured from, where there is one yet."""
+        return self._latest.baselines().all
 
     def tokens_per_byte(self, split: SplitName = "val") -> dict[str, float]:
         """Each validation or test set's tokens per byte of text, in the order of the loaders."""
@@ -181,7 +191,9 @@ class BaseDataModule(LightningDataModule, ABC):
         index = epoch or 0
         settings = run.settings if trainer is not None else self._run_settings()
         batches = opened.training_batches(run.schedule[index], settings, first_row)
-        return TrainingLoader(batches, index, opened.identity(index + 1), *self._loader_settings())
+        return TrainingLoader(
+            batches, index, identity_of(opened, index + 1), *self._loader_settings(), opened
+        )
 
     def _evaluation_loaders(self, split: SplitName) -> dict[str, Loader]:
         opened, settings = self.opened, self._run_settings()
@@ -201,35 +213,30 @@ class BaseDataModule(LightningDataModule, ABC):
         if local_copy:  # It would download token files; `setup` checks in any case.
             check_shared_rules(corpora)
         for corpus in corpora:
-            with naming_stage(corpus.settings.name):
+            with naming(corpus.settings.label):
                 corpus.prepare(executor, local_copy)
         if local_copy and any(corpus.settings.packing == "best_fit" for corpus in corpora):
             for index in OpenCurriculum(
-                corpora, self.shared, self.tokenizer, cache, self._endless
+                corpora, self.stage_settings(), self.shared, self.tokenizer, cache, self._endless
             ).row_tables():
                 index.build()
 
     def _corpora(self, cache: Cache, refresh: bool = False) -> list[CorpusSupplies]:
         tokenizer, corpora = self.tokenizer, []
         for settings, sources in self.declared():
-            with naming_stage(settings.name):
+            with naming(settings.label):
                 corpora.append(CorpusSupplies(settings, sources, tokenizer, cache, refresh))
         tell_namesakes_apart(supply for corpus in corpora for supply in corpus.given.values())
         return corpora
 
     def _open_corpora(self, corpora: list[CorpusSupplies], cache: Cache) -> OpenCurriculum:
-        opened = OpenCurriculum(corpora, self.shared, self.tokenizer, cache, self._endless)
+        opened = OpenCurriculum(
+            corpora, self.stage_settings(), self.shared, self.tokenizer, cache, self._endless
+        )
         check_shared_rules(corpora)
-        warn_of_trained_evaluation_files(corpora)
-        for name, stage in opened.stages.items():
-            tokens = opened.splits[name]["train"].stream.tokens
-            if stage.max_tokens is not None and tokens < stage.max_tokens:
-                warnings.warn(
-                    f"Stage '{name}': `max_tokens` is {stage.max_tokens:,}, but the source has only "
-                    f"{tokens:,} training tokens.",
-                    LMDataWarning,
-                    stacklevel=1,
-                )
+        warn_of_trained_evaluation_files(corpora, opened.first_drawn_in)
+        for problem in _shortfalls(opened):
+            warnings.warn(problem, LMDataWarning, stacklevel=1)
         return opened
 
     def _attach(self, opened: OpenCurriculum, fitting: bool) -> None:
@@ -258,13 +265,15 @@ class BaseDataModule(LightningDataModule, ABC):
 
     def _as_seen(self, opened: OpenCurriculum, fitting: bool) -> dict[str, Any]:
         """What must be the same on every rank."""
-        sizes = [
-            (each.batch_size, each.tokens_per_batch, each.val_batch_size) for each in opened.stages.values()
+        sizes: list[object] = [(each.batch_size, each.tokens_per_batch) for each in opened.stages.values()]
+        sizes += [
+            (each.val_batch_size, each.val_seq_len, each.val_tokens) for each in opened.corpora.values()
         ]
+        sizes.append(self.shared.order_version or LATEST_VERSION)
         splits = {
             name: {of: split.identity for of, split in each.items()} for name, each in opened.splits.items()
         }
-        return {"identity": opened.identity() if fitting else None, "rest": digest([sizes, splits])}
+        return {"identity": identity_of(opened) if fitting else None, "rest": digest([sizes, splits])}
 
     @property
     def opened(self) -> OpenCurriculum:
@@ -298,12 +307,33 @@ class BaseDataModule(LightningDataModule, ABC):
         return self.shared.num_workers, pin_memory
 
 
+def _shortfalls(opened: OpenCurriculum) -> Iterator[str]:
+    """Where the data is much less than the settings suggest."""
+    for name in opened.having("train"):
+        corpus, splits = opened.corpora[name], opened.splits[name]
+        tokens = splits["train"].stream.tokens
+        if corpus.max_tokens is not None and tokens < corpus.max_tokens:
+            yield (
+                f"{corpus.label}: `max_tokens` is {corpus.max_tokens:,}, but the source has only {tokens:,} "
+                "training tokens."
+            )
+        only_held_out = name not in opened.first_drawn_in and splits["train"].identity.get("val_fraction")
+        if only_held_out and (scored := splits["val"].stream.tokens) < _TINY_VALIDATION_SET:
+            yield (
+                f"{corpus.label} is never trained on, and only its holdout is scored: {scored:,} of "
+                f"{scored + tokens:,} tokens. To score all of it, list it under `corpora` with its text as "
+                "`val_source`, and no `source`."
+            )
+
+
 def _check_agreement(seen: list[dict[str, Any]]) -> None:
     for rank, each in enumerate(seen[1:], start=1):
         first = seen[0]["identity"]
         changes = describe_changes(first, each["identity"]) if first else []
         if changes or each["rest"] != seen[0]["rest"]:
-            detail = "; ".join(changes) or "their stages, batch sizes or evaluation data differ"
+            detail = (
+                "; ".join(changes) or "their stages, batch sizes, `order_version` or evaluation data differ"
+            )
             raise ConfigError(
                 f"Ranks 0 and {rank} would see different data. From rank 0 to rank {rank}: {detail}. "
                 "Give every process the same config and the same files."

@@ -1,15 +1,18 @@
-"""Stages in sequence, with replay, and every stage's validation set throughout."""
+"""Stages in sequence over named corpora, with every corpus's validation set throughout."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from lm_datamodules.base import BaseDataModule, Declared
+from lm_datamodules.base import BaseDataModule
 from lm_datamodules.batches.loader import Loader
-from lm_datamodules.errors import ConfigError
-from lm_datamodules.settings import BatchFormat, SharedSettings, check_stages
+from lm_datamodules.corpus import Corpus
+from lm_datamodules.errors import ConfigError, LMDataWarning
+from lm_datamodules.settings import BatchFormat, CorpusSettings, SharedSettings, StageSettings, check_stages
 from lm_datamodules.stage import StageDataModule
+from lm_datamodules.store.corpus import Declared
 
 
 class CurriculumDataModule(BaseDataModule):
@@ -17,6 +20,7 @@ class CurriculumDataModule(BaseDataModule):
 
     Args:
         stages: The stages, in order.
+        corpora: Data that stages mix in by name, or that is only scored. A preset counts as its data alone.
         tokenizer: A Hub id, a tokenizer.json or its folder, a loaded tokenizer, `bytes`, `chars` or
             `tiktoken:NAME`.
         bos_token: The spelling of BOS, if the tokenizer doesn't name it.
@@ -26,6 +30,7 @@ class CurriculumDataModule(BaseDataModule):
         batch_format: `dict` (the default), `tuple` for (x, y), or `hf` for unshifted labels.
         num_workers: Loader processes. 0 is usually fastest.
         pin_memory: Unset, true when training on a GPU.
+        order_version: 1 gives the batches of release 79fe06f. Unset, a checkpoint's, else 2.
     """
 
     def __init__(
@@ -33,6 +38,7 @@ class CurriculumDataModule(BaseDataModule):
         *,
         stages: list[StageDataModule],
         tokenizer: Any,
+        corpora: list[Corpus | StageDataModule] | None = None,
         bos_token: str | None = None,
         eos_token: str | None = None,
         cache_dir: str | Path | None = None,
@@ -40,32 +46,71 @@ class CurriculumDataModule(BaseDataModule):
         batch_format: BatchFormat | None = None,
         num_workers: int = 0,
         pin_memory: bool | None = None,
+        order_version: int | None = None,
     ) -> None:
         super().__init__(SharedSettings.from_arguments(locals()))
         self.stages = tuple(stages) if isinstance(stages, Sequence) else ()
         if not self.stages or not all(isinstance(stage, StageDataModule) for stage in self.stages):
             raise ConfigError(f"`stages` must be a list of one or more StageDataModules; got {stages!r}.")
-        check_stages([settings for settings, _ in self.declared()], self.shared)
-        for stage in self.stages:
+        listed = [] if corpora is None else corpora
+        if not isinstance(listed, Sequence) or not all(
+            isinstance(each, Corpus | StageDataModule) for each in listed
+        ):
+            raise ConfigError(f"`corpora` must be a list of Corpus objects or presets; got {corpora!r}.")
+        self.corpora = tuple(listed)
+        self._declared_corpora = [_as_corpus(each) for each in self.corpora]
+        check_stages(self.stage_settings(), self.shared, [settings for settings, _ in self._declared_corpora])
+        for stage in (each for each in (*self.corpora, *self.stages) if isinstance(each, StageDataModule)):
             for setting in fields(SharedSettings):
                 own = getattr(stage.shared, setting.name)
                 if own not in (setting.default, getattr(self.shared, setting.name)):
                     raise ConfigError(
                         f"Stage '{stage.name}' sets `{setting.name}` to {own!r}, but all stages use the "
-                        "curriculum's. Set it on the curriculum."
+                        f"curriculum's. Set it on the curriculum, and to {setting.default} here."
                     )
 
     def val_dataloader(self) -> dict[str, Loader]:
-        """Every stage's validation loader, by name, whichever stage is training."""
+        """Every corpus's validation loader, by name, whichever stage is training."""
         return self._evaluation_loaders("val")
 
     def test_dataloader(self) -> dict[str, Loader]:
-        """The test loader of every stage that has one, by name."""
+        """The test loader of every corpus that has one, by name."""
         return self._evaluation_loaders("test")
 
     def declared(self) -> Sequence[Declared]:
-        return [declared for stage in self.stages for declared in stage.declared()]
+        return [
+            *self._declared_corpora,
+            *(declared for stage in self.stages for declared in stage.declared()),
+        ]
+
+    def stage_settings(self) -> Sequence[StageSettings]:
+        return [settings for stage in self.stages for settings in stage.stage_settings()]
 
     @property
     def _endless(self) -> bool:
         return False
+
+
+def _as_corpus(given: Corpus | StageDataModule) -> Declared:
+    if isinstance(given, Corpus):
+        return given.declared()[0]
+    (stage,) = given.stage_settings()
+    of_a_stage = (
+        "mix",
+        "replay_from",
+        "epochs",
+        "tokens_per_epoch",
+        "stride",
+        "position_ids",
+        "warmup_tokens",
+    )
+    if unused := stage.changed(of_a_stage):
+        raise ConfigError(f"Corpus '{stage.name}': `{unused[0]}` would do nothing here. Set it on a stage.")
+    if type(given) is StageDataModule:  # A preset has these two whether or not the user set them.
+        warnings.warn(
+            f"Corpus '{stage.name}': its `seq_len` and batch size do nothing, since each stage has its own. "
+            "Drop them, or set `val_seq_len` and `val_batch_size`.",
+            LMDataWarning,
+            stacklevel=3,
+        )
+    return CorpusSettings.from_arguments(vars(stage)), given.declared()[0][1]

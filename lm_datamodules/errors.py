@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 
 
@@ -43,14 +43,18 @@ class LMDataWarning(UserWarning):
 
 
 @contextmanager
-def naming_stage(name: str) -> Iterator[None]:
-    """Put the stage's name in front of any library error raised inside."""
+def naming(label: str) -> Iterator[None]:
+    """Put `label`, such as "Corpus 'web'", in front of any library error raised inside that has none."""
     try:
         yield
     except LMDataError as error:
-        if not str(error).startswith("Stage '"):
-            error.args = (f"Stage '{name}': {error}",)
+        if not str(error).startswith(("Stage '", "Corpus '")):
+            error.args = (f"{label}: {error}",)
         raise
+
+
+def naming_stage(name: str) -> AbstractContextManager[None]:
+    return naming(f"Stage '{name}'")
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

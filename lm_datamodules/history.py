@@ -1,6 +1,7 @@
 """What a run has seen and scored so far. It rides in checkpoints, and `report` reads it from a file."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,14 @@ from lm_datamodules.errors import LMDataError
 from lm_datamodules.files.writing import atomic_write
 
 HISTORY_FILE = "curriculum.json"
-HISTORY_FORMAT = 1
+HISTORY_FORMAT = 2
 
 
 @dataclass
 class Validation:
     """One validation pass, after `step` optimizer steps on `tokens` tokens, during or ending `stage`.
 
-    `sets` maps each validation set to its loss, perplexity, bpb and, once its stage has ended, forgetting.
+    `sets` maps each validation set to its loss, perplexity, bpb and, once it has a baseline, forgetting.
     """
 
     step: int
@@ -28,11 +29,15 @@ class Validation:
 
 @dataclass
 class StageRecord:
-    """A stage that has begun: the share of each stage in its mix as configured, and the tokens served."""
+    """A stage that has begun: each corpus's mean share as configured, and the tokens served from each.
+
+    A stage with a ramp also has those tokens in `slices`, which are equal parts of the stage in order.
+    """
 
     name: str
     mix: dict[str, float]
     tokens: dict[str, int] = field(default_factory=dict)
+    slices: list[dict[str, int]] = field(default_factory=list)
 
 
 @dataclass
@@ -60,6 +65,16 @@ class History:
     def stage_end_losses(self) -> dict[str, float]:
         """Each ended stage's loss on its own validation set, as it ended."""
         return {end.stage: end.sets[end.stage]["loss"] for end in self.stage_ends() if end.stage in end.sets}
+
+    def lowest_losses(self, before_step: int) -> dict[str, float]:
+        """Each set's lowest loss at an earlier stage's end, or at step 0."""
+        lowest: dict[str, float] = {}
+        for each in self.validations:
+            if (each.stage_end or each.step == 0) and each.step < before_step:
+                for name, scores in each.sets.items():
+                    if scores["loss"] < lowest.get(name, math.inf):
+                        lowest[name] = scores["loss"]
+        return lowest
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": HISTORY_FORMAT, **asdict(self)}

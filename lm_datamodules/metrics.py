@@ -56,7 +56,7 @@ class CurriculumMetrics(Metric):
         return torch.where(broken > 0, math.nan, units / _SCALE / targets)
 
     def log(self, module: LightningModule) -> None:
-        """Log this validation or test pass as `val/<stage>/loss` and so on, and start afresh."""
+        """Log this validation or test pass as `val/<corpus>/loss` and so on, and start afresh."""
         trainer = module.trainer
         data = trainer.datamodule  # type: ignore[attr-defined]
         if not hasattr(data, "tokens_per_byte"):
@@ -82,7 +82,7 @@ class CurriculumMetrics(Metric):
                 data.history.add(
                     Validation(trainer.global_step, data.history.tokens, at.stage, at.stage_ended, sets)
                 )
-            for name, loss in data.stage_end_losses().items():
+            for name, loss in data.forgetting_baselines().items():
                 if name in sets:
                     sets[name]["forgetting"] = sets[name]["loss"] - loss
         # The figures are already the same on all ranks, which "max" leaves as they are.

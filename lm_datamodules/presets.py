@@ -9,12 +9,14 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from lm_datamodules.corpus import SourceLike
 from lm_datamodules.errors import ConfigError, LMDataWarning, naming_stage
 from lm_datamodules.sources import Source, as_source
 from lm_datamodules.sources.filters import checked_filters
 from lm_datamodules.sources.hub import HubSource
 from lm_datamodules.sources.hub.corpora import TinyShakespeareSource, WikiTextArticles
-from lm_datamodules.stage import SourceLike, StageDataModule
+from lm_datamodules.stage import StageDataModule
+from lm_datamodules.values import TokenCount
 
 # By difficulty: seq_len, and the parts of the corpus.
 _BABYLM = {
@@ -40,7 +42,7 @@ class TinyStoriesDataModule(StageDataModule):
         revision: str | None = None,
         seq_len: int | list[int] = 256,
         batch_size: int | None = None,
-        tokens_per_batch: int | None = None,
+        tokens_per_batch: TokenCount | None = None,
         val_docs: int | None = 5000,
         val_batch_size: int | None = 16,
         add_bos: bool = True,
@@ -90,8 +92,8 @@ class BabyLMDataModule(StageDataModule):
         revision: str | None = None,
         seq_len: int | list[int] | None = None,
         batch_size: int | None = None,
-        tokens_per_batch: int | None = None,
-        max_tokens: int | None = None,
+        tokens_per_batch: TokenCount | None = None,
+        max_tokens: TokenCount | None = None,
         val_fraction: float = 0.05,
         val_docs: int | None = None,
         val_batch_size: int | None = 16,
@@ -145,7 +147,7 @@ class SimpleWikiDataModule(StageDataModule):
         revision: str | None = None,
         seq_len: int | list[int] = 512,
         batch_size: int | None = None,
-        tokens_per_batch: int | None = None,
+        tokens_per_batch: TokenCount | None = None,
         val_fraction: float = 0.05,
         val_docs: int | None = 2000,
         val_batch_size: int | None = 16,
@@ -189,7 +191,7 @@ class FineWebEduDataModule(StageDataModule):
         revision: str | None = None,
         seq_len: int | list[int] = 512,
         batch_size: int | None = None,
-        tokens_per_batch: int | None = None,
+        tokens_per_batch: TokenCount | None = None,
         val_docs: int | None = 1500,
         val_batch_size: int | None = 16,
         add_bos: bool = True,
@@ -232,7 +234,7 @@ class ShakespeareDataModule(StageDataModule):
         revision: str | None = None,
         seq_len: int | list[int] = 256,
         batch_size: int | None = None,
-        tokens_per_batch: int | None = None,
+        tokens_per_batch: TokenCount | None = None,
         val_fraction: float = 0.1,
         add_eos: bool = False,
         tokenizer: Any = "chars",
@@ -274,7 +276,7 @@ class WikiTextDataModule(StageDataModule):
         revision: str | None = None,
         seq_len: int | list[int] = 512,
         batch_size: int | None = None,
-        tokens_per_batch: int | None = None,
+        tokens_per_batch: TokenCount | None = None,
         **kwargs: Any,
     ) -> None:
         with naming_stage(name):
@@ -319,7 +321,7 @@ class OpenWebTextDataModule(StageDataModule):
         revision: str | None = None,
         seq_len: int | list[int] = 1024,
         batch_size: int | None = None,
-        tokens_per_batch: int | None = None,
+        tokens_per_batch: TokenCount | None = None,
         **kwargs: Any,
     ) -> None:
         with naming_stage(name):
@@ -352,5 +354,5 @@ def _filtered(given: SourceLike, column: str, condition: dict[str, Any]) -> Sour
     return source
 
 
-def _rows(batch_size: int | None, tokens_per_batch: int | None, usual: int) -> int | None:
+def _rows(batch_size: int | None, tokens_per_batch: TokenCount | None, usual: int) -> int | None:
     return usual if batch_size is None and tokens_per_batch is None else batch_size

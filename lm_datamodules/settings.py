@@ -1,18 +1,31 @@
-"""A stage's and a curriculum's settings as checked values. The DataModules document each one."""
+"""The settings of a corpus, a stage and a curriculum as checked values. The public classes explain them."""
 
-import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from fractions import Fraction
 from functools import cached_property
-from numbers import Integral, Real
-from typing import Any, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
-from lm_datamodules.errors import ConfigError, naming_stage
+from lm_datamodules.errors import ConfigError, list_some, naming
+from lm_datamodules.values import (
+    Share,
+    check_choice,
+    check_count,
+    check_fraction,
+    exact,
+    is_number,
+    plain,
+    token_count,
+)
 
 BatchFormat = Literal["dict", "tuple", "hf"]
 Packing = Literal["concat", "best_fit"]
+
+_TOKEN_COUNTS = ("max_tokens", "val_tokens", "tokens_per_batch", "tokens_per_epoch", "warmup_tokens")
+_COUNTS = ("val_docs", "val_seq_len", "val_batch_size", "batch_size", "stride", "warmup_seq_len")
+_FLAGS = ("shuffle", "drop_last", "add_bos", "add_eos", "position_ids")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,29 +33,26 @@ class _Settings:
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         """Pick these settings from a constructor's arguments."""
-        return cls(**{field.name: _plain(arguments[field.name]) for field in fields(cls)})
+        return cls(**{field.name: plain(arguments[field.name]) for field in fields(cls)})
 
 
 @dataclass(frozen=True, kw_only=True)
-class StageSettings(_Settings):
+class CorpusSettings(_Settings):
+    """`has_source` is false for a corpus that is only scored, and for a stage that only mixes corpora."""
+
+    noun: ClassVar[str] = "corpus"
+
     name: str
-    seq_len: int | Sequence[int]
-    batch_size: int | None = None
-    tokens_per_batch: int | None = None
-    epochs: int | None = None
+    has_source: bool = True
     max_tokens: int | None = None
-    tokens_per_epoch: int | None = None
-    stride: int | None = None
+    max_passes: float | None = None
     packing: Packing = "concat"
-    position_ids: bool = False
     shuffle: bool = True
     drop_last: bool = True
-    replay_from: Sequence[str] | None = None
-    replay_ratio: float | None = None
-    mix: Mapping[str, float] | None = None
     val_fraction: float = 0.01
     val_docs: int | None = 1000
     val_tokens: int | None = 1_000_000
+    val_seq_len: int | None = None
     val_batch_size: int | None = None
     add_bos: bool = False
     add_eos: bool = True
@@ -50,13 +60,54 @@ class StageSettings(_Settings):
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[\w-]+", self.name):
             raise ConfigError(
-                f"A stage's `name` goes into metric keys and command-line options, so it takes letters, "
-                f"digits, '_' and '-' only; got {self.name!r}."
+                f"A {self.noun}'s `name` goes into metric keys and command-line options, so it takes "
+                f"letters, digits, '_' and '-' only; got {self.name!r}."
             )
-        with naming_stage(self.name):
-            self._check_values()
-            self._check_lengths()
-            self._check_mix()
+        with naming(self.label):
+            self._check()
+
+    @property
+    def label(self) -> str:
+        """How a message begins that is about this."""
+        return f"{self.noun.title()} '{self.name}'"
+
+    def changed(self, settings: Iterable[str]) -> list[str]:
+        """Those of `settings` that are not at their defaults."""
+        defaults = {each.name: each.default for each in fields(self)}
+        return [setting for setting in settings if getattr(self, setting) != defaults[setting]]
+
+    def _check(self) -> None:
+        for setting, value in list(vars(self).items()):
+            if setting in _TOKEN_COUNTS and value is not None:
+                object.__setattr__(self, setting, token_count(setting, value))
+            elif setting in _COUNTS and value is not None:
+                check_count(setting, value)
+            elif setting in _FLAGS:
+                check_choice(setting, value, (True, False))
+        check_choice("packing", self.packing, get_args(Packing))
+        check_fraction("val_fraction", self.val_fraction)
+        if self.max_passes is not None and not (is_number(self.max_passes) and self.max_passes > 0):
+            raise ConfigError(f"`max_passes` must be a number above 0; got {self.max_passes!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageSettings(CorpusSettings):
+    """With a source, a stage is also the corpus of its name."""
+
+    noun: ClassVar[str] = "stage"
+
+    seq_len: int | Sequence[int]
+    batch_size: int | None = None
+    tokens_per_batch: int | None = None
+    epochs: int | None = None
+    tokens_per_epoch: int | None = None
+    stride: int | None = None
+    position_ids: bool = False
+    replay_from: Sequence[str] | None = None
+    replay_ratio: Share | None = None
+    mix: Mapping[str, Share] | None = None
+    warmup_seq_len: int | None = None
+    warmup_tokens: int | None = None
 
     @cached_property
     def lengths(self) -> tuple[int, ...]:
@@ -75,16 +126,37 @@ class StageSettings(_Settings):
         return self.epochs is None and not isinstance(self.seq_len, Sequence)
 
     @cached_property
-    def shares(self) -> dict[str, Fraction]:
-        """Each stage's share of this stage's rows, its own first. A share of 0 is left out."""
+    def weights(self) -> dict[str, tuple[Fraction, ...]]:
+        """Each mixed-in corpus's fraction or weight: one value, or a ramp's. Left out if always 0."""
+        given, parts = self.mix or {}, 1
         if self.replay_from:
-            each = exact(self.replay_ratio or 0) / len(self.replay_from)
-            mixed = dict.fromkeys(self.replay_from, each)
-        else:
-            mixed = {name: exact(share) for name, share in (self.mix or {}).items()}
+            given, parts = dict.fromkeys(self.replay_from, self.replay_ratio or 0), len(self.replay_from)
         # By name, so that the order in which a config lists them changes nothing.
-        mixed = {name: share for name, share in sorted(mixed.items()) if share}
-        return {self.name: 1 - sum(mixed.values(), Fraction(0)), **mixed}
+        weights = {
+            name: tuple(exact(value) / parts for value in _values(given[name])) for name in sorted(given)
+        }
+        return {name: values for name, values in weights.items() if any(values)}
+
+    @cached_property
+    def drawn(self) -> tuple[str, ...]:
+        """The corpora that give it rows, its own first."""
+        return (self.name, *self.weights) if self.has_source else tuple(self.weights)
+
+    @cached_property
+    def is_ramped(self) -> bool:
+        return any(len(values) > 1 for values in self.weights.values())
+
+    @cached_property
+    def knots(self) -> list[Fraction]:
+        """The fractions of the stage at which some ramp has a value. Between them, every weight is a line."""
+        counts = {2, *map(len, self.weights.values())} - {1}
+        return sorted({Fraction(number, count - 1) for count in counts for number in range(count)})
+
+    @cached_property
+    def warmup_lengths(self) -> list[int]:
+        """The row lengths that come before `seq_len`."""
+        shortest = self.warmup_seq_len or self.lengths[0]
+        return [shortest << step for step in range((self.lengths[0] // shortest).bit_length() - 1)]
 
     def rows_per_process(self, seq_len: int, processes: int) -> int:
         if self.batch_size is not None:
@@ -97,19 +169,30 @@ class StageSettings(_Settings):
             )
         return rows
 
-    def _check_values(self) -> None:
+    def _check(self) -> None:
+        super()._check()
         for length in self.lengths:
             check_count("seq_len", length)
-        for setting in (
-            *("batch_size", "tokens_per_batch", "max_tokens", "tokens_per_epoch", "stride"),
-            *("val_docs", "val_tokens", "val_batch_size", "epochs"),
+        if self.epochs is not None:
+            check_count("epochs", self.epochs, least=0)
+        if not self.has_source:
+            self._check_without_source()
+        self._check_lengths()
+        self._check_warmup()
+        self._check_mix()
+
+    def _check_without_source(self) -> None:
+        if not self.mix or self.tokens_per_epoch is None:
+            raise ConfigError("it has no `source`. Give it one, or both `mix` and `tokens_per_epoch`.")
+        of_a_corpus = [each.name for each in fields(CorpusSettings)]
+        if unused := self.changed(
+            each for each in of_a_corpus if each not in ("name", "has_source", "drop_last")
         ):
-            if getattr(self, setting) is not None:
-                check_count(setting, getattr(self, setting), least=0 if setting == "epochs" else 1)
-        for setting in ("position_ids", "shuffle", "drop_last", "add_bos", "add_eos"):
-            _check_choice(setting, getattr(self, setting), (True, False))
-        _check_choice("packing", self.packing, get_args(Packing))
-        _check_fraction("val_fraction", self.val_fraction)
+            raise ConfigError(f"it has no `source`, so `{unused[0]}` would do nothing. Set it on a corpus.")
+        if self.stride is not None:
+            raise ConfigError(
+                "`stride` slides over a stage's own text. Drop it, or give the stage a `source`."
+            )
 
     def _check_lengths(self) -> None:
         if not self.lengths:
@@ -126,25 +209,68 @@ class StageSettings(_Settings):
         self.rows_per_process(max(self.lengths), processes=1)
         if self.stride is not None and self.packing == "best_fit":
             raise ConfigError("`stride` slides over concatenated text. Drop it, or use packing='concat'.")
+        if self.tokens_per_epoch is not None and self.tokens_per_epoch < max(self.lengths):
+            raise ConfigError(
+                f"`tokens_per_epoch` ({self.tokens_per_epoch}) leaves no row of {max(self.lengths)} tokens. "
+                "Raise it."
+            )
+
+    def _check_warmup(self) -> None:
+        if (self.warmup_seq_len is None) != (self.warmup_tokens is None):
+            raise ConfigError(
+                "a length warm-up needs both `warmup_seq_len` and `warmup_tokens`. Set the other."
+            )
+        if self.warmup_seq_len is None:
+            return
+        if len(set(self.lengths)) > 1:
+            raise ConfigError("a length warm-up leads up to one `seq_len`, and this lists several. Keep one.")
+        seq_len = self.lengths[0]
+        if seq_len % self.warmup_seq_len or (seq_len // self.warmup_seq_len).bit_count() != 1:
+            fitting = [seq_len >> step for step in range(1, 5) if seq_len % (1 << step) == 0]
+            remedy = f"Take one such as {', '.join(map(str, fitting))}" if fitting else "Make `seq_len` even"
+            raise ConfigError(
+                f"`seq_len` ({seq_len}) must be a power of two times `warmup_seq_len` "
+                f"({self.warmup_seq_len}). {remedy}."
+            )
 
     def _check_mix(self) -> None:
         if self.mix is not None and (self.replay_from is not None or self.replay_ratio is not None):
             raise ConfigError("`mix` is the general form of `replay_from` and `replay_ratio`. Use one form.")
+        if not isinstance(self.mix or {}, Mapping):
+            raise ConfigError(f"`mix` gives each name its share, as in {{web: 0.2}}; got {self.mix!r}.")
         if isinstance(self.replay_from, str):
             raise ConfigError(f"`replay_from` is a list of stage names. Write [{self.replay_from!r}].")
         if self.replay_from and self.replay_ratio is None:
             raise ConfigError("`replay_from` needs `replay_ratio`, the replayed fraction of the final mix.")
         if self.replay_ratio is not None:
-            _check_fraction("replay_ratio", self.replay_ratio)
-            if self.replay_ratio and not self.replay_from:
+            self._check_share("replay_ratio", self.replay_ratio)
+            if any(_values(self.replay_ratio)) and not self.replay_from:
                 raise ConfigError("`replay_ratio` needs `replay_from`, the earlier stages to replay.")
         for name, share in (self.mix or {}).items():
-            _check_fraction(f"mix.{name}", share)
+            self._check_share(f"mix.{name}", share)
         named = list(self.replay_from or self.mix or ())
         if self.name in named or len(set(named)) < len(named):
             raise ConfigError(f"Mix in each other stage once, and not the stage itself; got {named}.")
-        if self.shares[self.name] <= 0:
+        totals = {
+            knot: sum(_value_at(values, knot) for values in self.weights.values()) for knot in self.knots
+        }
+        if self.has_source and (max(totals.values()) > 1 or min(totals.values()) >= 1):
             raise ConfigError("The fractions in `mix` must sum to under 1: the stage's own text is the rest.")
+        if not self.has_source and (empty := [knot for knot, total in totals.items() if not total]):
+            raise ConfigError(
+                f"every weight in `mix` is 0 at {float(empty[0]):.0%} of the stage. Raise one there."
+            )
+
+    def _check_share(self, setting: str, share: Any) -> None:
+        values = _values(share)
+        if not values or not all(is_number(value) and value >= 0 for value in values):
+            kind = "fraction" if self.has_source else "weight"
+            raise ConfigError(f"`{setting}` must be a {kind} of 0 or more, or a list of them; got {share!r}.")
+        if self.has_source and (max(values) > 1 or min(values) >= 1):
+            raise ConfigError(
+                f"`{setting}` must be a fraction under 1, since the stage's own text is the rest; got "
+                f"{share!r}. Only a stage without a `source` takes relative weights."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,66 +285,69 @@ class SharedSettings(_Settings):
     batch_format: BatchFormat | None = None
     num_workers: int = 0
     pin_memory: bool | None = None
+    order_version: int | None = None
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed, least=0)
         check_count("num_workers", self.num_workers, least=0)
-        _check_choice("batch_format", self.batch_format, (*get_args(BatchFormat), None))
-        _check_choice("pin_memory", self.pin_memory, (True, False, None))
+        check_choice("batch_format", self.batch_format, (*get_args(BatchFormat), None))
+        check_choice("pin_memory", self.pin_memory, (True, False, None))
+        check_choice("order_version", self.order_version, (1, 2, None))
 
 
-def check_stages(stages: Sequence[StageSettings], shared: SharedSettings) -> None:
-    """Check what only the stages together can show."""
-    names = [stage.name for stage in stages]
+def check_stages(
+    stages: Sequence[StageSettings], shared: SharedSettings, corpora: Sequence[CorpusSettings] = ()
+) -> None:
+    """Check what only the stages and corpora together can show."""
     if shared.tokenizer is None:
         raise ConfigError(
             "Set `tokenizer`: a Hub id such as 'openai-community/gpt2', a tokenizer.json, or 'bytes'."
         )
-    for index, stage in enumerate(stages):
-        with naming_stage(stage.name):
-            if stage.name in names[:index]:
-                raise ConfigError("two stages have this name. Give each its own.")
-            allowed = names[:index] if stage.replay_from else names
+    named: dict[str, CorpusSettings] = {}
+    for each in (*corpora, *stages):
+        if (other := named.get(each.name)) is not None:
+            pair = (
+                "a corpus and a stage"
+                if other.noun != each.noun
+                else {"stage": "two stages"}.get(each.noun, "two corpora")
+            )
+            raise ConfigError(f"{each.label}: {pair} have this name. Give each its own.")
+        named[each.name] = each
+    earlier = {corpus.name for corpus in corpora}
+    for stage in stages:
+        with naming(stage.label):
             for name in stage.replay_from or stage.mix or ():
-                if name in names and name not in allowed:
+                _check_mixable(name, named)
+                if stage.replay_from and name not in earlier:
                     raise ConfigError(f"`replay_from` names '{name}', a later stage. Use `mix` for that.")
-                if name not in names:
-                    raise ConfigError(
-                        f"there is no stage '{name}' to mix in; the stages are {names}. "
-                        "Declare it in the same CurriculumDataModule."
-                    )
             if stage.position_ids and shared.batch_format == "tuple":
                 raise ConfigError("an (x, y) tuple has no place for `position_ids`. Use batch_format='dict'.")
+        earlier.add(stage.name)
 
 
-def exact(value: float) -> Fraction:
-    """The decimal that was written, not its nearest binary float."""
-    return Fraction(str(value))
-
-
-def check_count(setting: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ConfigError(f"`{setting}` must be a whole number of at least {least}; got {value!r}.")
-
-
-def _plain(value: object) -> object:
-    """A copy in built-in types, which the caller can't change later and a checkpoint can hold."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Integral) and not isinstance(value, bool):
-        return int(value)
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return dict(value) if isinstance(value, dict) else value
-
-
-def _check_fraction(setting: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
-        raise ConfigError(
-            f"`{setting}` must be a fraction from 0 up to, but not including, 1; got {value!r}."
+def _check_mixable(name: str, named: Mapping[str, CorpusSettings]) -> None:
+    if name not in named:
+        names = [each for each in named if named[each].has_source]
+        nearest = get_close_matches(str(name), names, n=1)
+        remedy = (
+            f"Did you mean '{nearest[0]}'?" if nearest else "Declare it in the same CurriculumDataModule."
         )
+        raise ConfigError(
+            f"there is no stage '{name}', nor a corpus, to mix in; there are {list_some(names)}. {remedy}"
+        )
+    if not named[name].has_source:
+        remedy = (
+            "Name the corpora that it mixes"
+            if named[name].noun == "stage"
+            else "Give it one, or leave it out"
+        )
+        raise ConfigError(f"it mixes in the {named[name].noun} '{name}', which has no `source`. {remedy}.")
 
 
-def _check_choice(setting: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        raise ConfigError(f"`{setting}` must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+def _values(share: Share) -> Sequence[float]:
+    return share if isinstance(share, list | tuple) else [share]
+
+
+def _value_at(values: Sequence[Fraction], at: Fraction) -> Fraction:
+    number, part = divmod(at * (len(values) - 1), 1)
+    return values[number] + part * (values[number + 1] - values[number]) if part else values[number]

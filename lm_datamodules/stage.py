@@ -1,28 +1,28 @@
-"""One corpus at one row length: a DataModule of its own, or a stage of a curriculum."""
+"""A stretch of training: a DataModule of its own, or a stage of a curriculum."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lm_datamodules.base import BaseDataModule, Declared
+from lm_datamodules.base import BaseDataModule
 from lm_datamodules.batches.loader import Loader
-from lm_datamodules.errors import naming_stage
+from lm_datamodules.corpus import SourceLike as SourceLike
+from lm_datamodules.errors import ConfigError, naming_stage
 from lm_datamodules.settings import BatchFormat, Packing, SharedSettings, StageSettings, check_stages
-from lm_datamodules.sources import Source
-from lm_datamodules.sources.tokens import TokenSource
-from lm_datamodules.store.corpus import check_given
-from lm_datamodules.store.supply import SplitName
-
-# Path comes last: when it saves a config, jsonargparse would take anything for one and write its str().
-SourceLike = str | list[str] | Source | TokenSource | Path
+from lm_datamodules.store.corpus import Declared, checked_sources
+from lm_datamodules.values import Share, TokenCount
 
 
 class StageDataModule(BaseDataModule):
-    """Tokenizes a corpus once, caches it, and serves batches of it.
+    """Serves batches of one shape, from its own source and from the corpora that it mixes in.
+
+    With a `source` it is also a corpus of the same name, which is tokenized once and cached. Token counts
+    may be written as 2e6, "2M" or "1.5B".
 
     Args:
         name: Names the stage in metric keys. Letters, digits, `_` and `-`.
-        source: A path, folder, glob, URL or `-`, a list of them, or a source object.
+        source: A path, folder, glob, URL or `-`, a list of them, or a source object. Without it, the stage
+            needs `mix` and `tokens_per_epoch`.
         seq_len: Tokens per row. A list gives one length per epoch, and validation uses the last.
         batch_size: Rows per process.
         tokens_per_batch: Instead of `batch_size`: tokens over all processes, before accumulation.
@@ -31,6 +31,7 @@ class StageDataModule(BaseDataModule):
         epochs: Unset, 1 in a curriculum, and a lone stage repeats until the Trainer stops. With 0 the
             stage is only validated, or mixed into others.
         max_tokens: Use exactly the source's first so many training tokens.
+        max_passes: The most passes over the source in the whole run, by this stage and by others.
         tokens_per_epoch: An epoch's length, mixed-in rows included. Unset, it is one pass over the stage's
             own windows, plus what is mixed in.
         stride: The distance between the stage's own training windows. Unset, it is `seq_len`.
@@ -38,12 +39,18 @@ class StageDataModule(BaseDataModule):
         position_ids: Add positions that restart at each document to the batch.
         shuffle: Shuffle the stage's windows anew on every pass.
         drop_last: Drop the last partial window and step. If false they are padded, with labels -100.
-        replay_from: Earlier stages to replay, in equal shares.
-        replay_ratio: Their fraction of the final mix, all together.
-        mix: Instead of those two: any other stages' fractions of the final mix, by name.
+        replay_from: Earlier stages or corpora to replay, in equal shares.
+        replay_ratio: Their fraction of the final mix, all together. A list is a ramp: its values stand
+            evenly spaced over the stage, joined by lines.
+        mix: Instead of those two: each corpus's or other stage's fraction of the final mix, or a ramp. In a
+            stage without a source they are relative weights.
+        warmup_seq_len: Start with rows this short, and double them until they reach `seq_len`. Each window
+            is cut into rows, so a step keeps its tokens.
+        warmup_tokens: How many tokens come in those shorter rows, in equal shares.
         val_fraction: The fraction of documents held out for validation. 0 holds out nothing.
         val_docs: Validate on the first so many held-out documents. None takes all, as do ready-made tokens.
         val_tokens: The most tokens in a validation pass, spread evenly over the set. None takes all.
+        val_seq_len: Tokens per row in validation and test. Unset, the last of `seq_len`.
         val_batch_size: Rows per process in validation and test. Unset, as in training.
         add_bos: Put BOS before each document.
         add_eos: Put EOS after each document.
@@ -56,32 +63,37 @@ class StageDataModule(BaseDataModule):
         batch_format: `dict` (the default), `tuple` for (x, y), or `hf` for unshifted labels.
         num_workers: Loader processes. 0 is usually fastest.
         pin_memory: Unset, true when training on a GPU.
+        order_version: 1 gives the batches of release 79fe06f. Unset, a checkpoint's, else 2.
     """
 
     def __init__(
         self,
         *,
         name: str,
-        source: SourceLike,
+        source: SourceLike | None = None,
         seq_len: int | list[int],
         batch_size: int | None = None,
-        tokens_per_batch: int | None = None,
+        tokens_per_batch: TokenCount | None = None,
         val_source: SourceLike | None = None,
         test_source: SourceLike | None = None,
         epochs: int | None = None,
-        max_tokens: int | None = None,
-        tokens_per_epoch: int | None = None,
+        max_tokens: TokenCount | None = None,
+        max_passes: float | None = None,
+        tokens_per_epoch: TokenCount | None = None,
         stride: int | None = None,
         packing: Packing = "concat",
         position_ids: bool = False,
         shuffle: bool = True,
         drop_last: bool = True,
         replay_from: list[str] | None = None,
-        replay_ratio: float | None = None,
-        mix: dict[str, float] | None = None,
+        replay_ratio: Share | None = None,
+        mix: dict[str, Share] | None = None,
+        warmup_seq_len: int | None = None,
+        warmup_tokens: TokenCount | None = None,
         val_fraction: float = 0.01,
         val_docs: int | None = 1000,
-        val_tokens: int | None = 1_000_000,
+        val_tokens: TokenCount | None = 1_000_000,
+        val_seq_len: int | None = None,
         val_batch_size: int | None = None,
         add_bos: bool = False,
         add_eos: bool = True,
@@ -93,17 +105,18 @@ class StageDataModule(BaseDataModule):
         batch_format: BatchFormat | None = None,
         num_workers: int = 0,
         pin_memory: bool | None = None,
+        order_version: int | None = None,
     ) -> None:
-        arguments = locals()
+        arguments = {**locals(), "has_source": source is not None}
         super().__init__(SharedSettings.from_arguments(arguments))
-        self._settings = StageSettings.from_arguments(arguments)
-        given: dict[SplitName, Any] = {"train": source, "val": val_source, "test": test_source}
-        self._sources = {
-            split: value for split, value in given.items() if value is not None or split == "train"
-        }
         with naming_stage(name):
-            for split, value in self._sources.items():
-                check_given("source" if split == "train" else f"{split}_source", value)
+            self._sources = checked_sources(source, val_source, test_source)
+            if self._sources and source is None:
+                raise ConfigError(
+                    "a stage without a `source` has no validation or test set. Declare that text under "
+                    "`corpora`, with only a name and a `val_source`."
+                )
+        self._settings = StageSettings.from_arguments(arguments)
         if tokenizer is not None and not (replay_from or mix):
             check_stages([self._settings], self.shared)
 
@@ -128,7 +141,10 @@ class StageDataModule(BaseDataModule):
         return self._evaluation_loaders("test").get(self.name, [])
 
     def declared(self) -> Sequence[Declared]:
-        return [(self._settings, self._sources)]
+        return [(self._settings, self._sources)] if self._sources else []
+
+    def stage_settings(self) -> Sequence[StageSettings]:
+        return [self._settings]
 
     @property
     def _endless(self) -> bool:

@@ -17,7 +17,7 @@ from lm_datamodules import IterableSource
 from tests.support.data import documents, write_jsonl
 from tests.support.ddp_job import RankRecorder, collect, run_awkward
 from tests.support.processes import finish, free_port, python, run_python
-from tests.support.training import three_stages, tiny_gpt, trainer, write_corpora
+from tests.support.training import recipe, three_stages, tiny_gpt, trainer, write_corpora
 
 JOB = ("-m", "tests.support.ddp_job")
 
@@ -135,6 +135,18 @@ class TestResume:
             tmp_path, after, three_stages(tmp_path, 6 // after), checkpoint=tmp_path / "step=2.ckpt"
         )
         assert resumed["steps"] == {n: rows for n, rows in whole["steps"].items() if n >= 2}
+
+    @pytest.mark.filterwarnings("ignore:.*max_passes")
+    @pytest.mark.parametrize(("before", "after", "step"), [(2, 3, 1), (3, 2, 4)])
+    def test_a_recipe_is_the_same_on_any_number_of_ranks(self, tmp_path, before, after, step):
+        one = fit(tmp_path, 1, recipe(tmp_path, 6))
+        many = fit(tmp_path, before, recipe(tmp_path, 6 // before), callbacks=[self.saver(tmp_path)])
+        assert_same(many, one, before, tolerance=1e-3)
+        resumed = fit(
+            tmp_path, after, recipe(tmp_path, 6 // after), checkpoint=tmp_path / f"step={step}.ckpt"
+        )
+        assert resumed["steps"] == {n: rows for n, rows in one["steps"].items() if n >= step}
+        assert resumed["history"]["stages"] == one["history"]["stages"]
 
 
 class ByRank(IterableSource):

@@ -307,7 +307,7 @@ def test_the_curriculum_config_has_the_five_stages():
         ("s2", 512, 1500, 0.01),
     ]
     assert {(each.add_bos, each.add_eos, each.val_batch_size) for each in settings} == {(True, True, 16)}
-    assert [list(each.shares)[1:] for each in settings] == [[s.name for s in settings[:n]] for n in range(5)]
+    assert [set(each.drawn[1:]) for each in settings] == [{s.name for s in settings[:n]} for n in range(5)]
 
 
 def fit(folder, *args):

@@ -12,9 +12,9 @@ from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationSched
 from lightning.pytorch.loggers import CSVLogger
 from lm_models import GPTModule
 
-from lm_datamodules import CurriculumDataModule, LMDataError, StageDataModule
+from lm_datamodules import CurriculumDataModule, LMDataError, LMDataWarning, StageDataModule
 from tests.support.data import documents, ready, rows, write_jsonl
-from tests.support.training import Recorder, three_stages, tiny_gpt, trainer, write_corpora
+from tests.support.training import Recorder, recipe, three_stages, tiny_gpt, trainer, write_corpora
 
 
 class SaveEverywhere(Callback):
@@ -65,8 +65,9 @@ class DrawsAtStart(Callback):
 class Setup:
     """One combination of settings, and its uninterrupted run."""
 
-    def __init__(self, folder, data=(), callbacks=list, **settings):
+    def __init__(self, folder, data=(), callbacks=list, make=three_stages, **settings):
         write_corpora(folder)
+        self.make = make
         self.folder, self.data, self.callbacks, self.settings = folder, dict(data), callbacks, settings
         self.saver = SaveEverywhere(folder)
         self.recorder, self.model, self.history = self.fit([self.saver])
@@ -74,7 +75,7 @@ class Setup:
     def fit(self, callbacks=(), checkpoint=None, **settings):
         # A resumed process has other random numbers, unless the checkpoint restores them.
         model = tiny_gpt(seed=99 if checkpoint else 0, dropout=0.2)
-        recorder, data = Recorder(), three_stages(self.folder, **self.data)
+        recorder, data = Recorder(), self.make(self.folder, **self.data)
         callbacks = [recorder, *self.callbacks(), *callbacks]
         self.last_trainer = trainer(self.folder, callbacks=callbacks, **self.settings | settings)
         self.last_trainer.fit(model, data, ckpt_path=checkpoint, weights_only=True)
@@ -132,6 +133,36 @@ def test_matrix(tmp_path, record_property, accumulation, validation, limit, repl
     settings = {"accumulate_grad_batches": accumulation, "limit_train_batches": limit}
     setup = Setup(tmp_path, {"replay": replay}, **settings, **VALIDATION[validation])
     record_property("resumes", setup.check_all())
+
+
+RECIPES = {
+    "plain": {},
+    "packed": {"corpus": {"packing": "best_fit"}, "every": {"position_ids": True}},
+    "padded": {"corpus": {"drop_last": False}, "every": {"drop_last": False}, "batch_size": 5},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*max_passes")
+@pytest.mark.parametrize(
+    ("accumulation", "validation", "kind"),
+    [
+        *itertools.product((1, 2), VALIDATION, ["plain"]),
+        *itertools.product((1, 2), ["every3"], ["packed", "padded"]),
+    ],
+)
+def test_matrix_of_recipes(tmp_path, record_property, accumulation, validation, kind):
+    settings = {"accumulate_grad_batches": accumulation, **VALIDATION[validation]}
+    record_property("resumes", Setup(tmp_path, RECIPES[kind], make=recipe, **settings).check_all())
+
+
+def test_a_recipe_resumes_in_its_warm_up_and_its_ramp_with_workers(tmp_path, start_method):
+    start_method("fork")
+    with pytest.warns(LMDataWarning, match="'b' .* `max_passes`"):
+        setup = Setup(tmp_path, make=recipe, accumulate_grad_batches=2)
+        setup.data["num_workers"] = 1
+        for path in setup.saver.paths[2::6]:
+            setup.check(path)
 
 
 @pytest.fixture
@@ -325,11 +356,11 @@ class TestChanges:
         assert list(recorder.steps) == [28, 29, 30]
         assert [each.stage for each in data.history.stage_ends()] == ["a", "b", "c", "d"]
 
-    @pytest.mark.parametrize(("key", "message"), [(None, "holds no data position"), ("format", "format 2")])
+    @pytest.mark.parametrize(("key", "message"), [(None, "holds no data position"), ("format", "format 3")])
     def test_foreign_and_newer_checkpoints_are_refused(self, tmp_path, key, message):
         setup = Setup(tmp_path, max_steps=1)
         checkpoint = torch.load(setup.saver.paths[0], weights_only=True)
-        checkpoint["lm_datamodules"] = key and {key: 2}
+        checkpoint["lm_datamodules"] = key and {key: 3}
         torch.save(checkpoint, tmp_path / "edited.ckpt")
         with pytest.raises(LMDataError, match=message):
             setup.fit(checkpoint=tmp_path / "edited.ckpt")

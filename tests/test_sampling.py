@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lm_datamodules.sampling.batching import EvaluationBatching, TrainingBatching
-from lm_datamodules.sampling.mixing import apportion, counts_before, interleave
+from lm_datamodules.sampling.mixing import Segments, apportion
 from lm_datamodules.sampling.packing import best_fit
 from lm_datamodules.sampling.permutation import shuffle_key, shuffled
 
@@ -64,7 +64,7 @@ class TestShuffle:
 
 class TestMixing:
     def test_a_literal_mix(self):
-        streams, ranks = interleave(np.arange(10), [7, 2, 1])
+        streams, ranks = Segments([7, 2, 1]).locate(np.arange(10))
         assert streams.tolist() == [0, 1, 0, 0, 0, 2, 0, 0, 1, 0]
         assert ranks.tolist() == [0, 0, 1, 2, 3, 0, 4, 5, 1, 6]
 
@@ -72,21 +72,23 @@ class TestMixing:
     @given(st.lists(st.integers(1, 300), min_size=1, max_size=12))
     def test_shares_hold_in_every_run_of_rows(self, counts):
         total = sum(counts)
-        streams, ranks = interleave(np.arange(total), counts)
+        streams, ranks = Segments(counts).locate(np.arange(total))
         for stream, count in enumerate(counts):
             assert ranks[streams == stream].tolist() == list(range(count))
             lead = np.cumsum(streams == stream) - np.arange(1, total + 1) * count / total
             assert lead.max() - lead.min() <= 4
         assert (
-            counts_before(total // 3, counts)
+            Segments(counts).counts_before(total // 3)
             == np.bincount(streams[: total // 3], minlength=len(counts)).tolist()
         )
 
     def test_huge_epochs_do_not_overflow(self):
         counts = [8 * 10**11 + 1, 10**11 + 3, 10**11]
         first = sum(counts) - 1000
-        streams, ranks = interleave(np.arange(first, first + 1000), counts)
-        for stream, (before, count) in enumerate(zip(counts_before(first, counts), counts, strict=True)):
+        streams, ranks = Segments(counts).locate(np.arange(first, first + 1000))
+        for stream, (before, count) in enumerate(
+            zip(Segments(counts).counts_before(first), counts, strict=True)
+        ):
             assert ranks[streams == stream].tolist() == list(range(before, count))
 
     def test_spare_rows_go_to_the_largest_remainders(self):

@@ -1,6 +1,5 @@
 """The text of one optimizer step. Batches are arithmetic, so no earlier step is replayed to find it."""
 
-from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
@@ -17,11 +16,9 @@ from lm_datamodules.batches.run import Run
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.documents import IGNORED
 from lm_datamodules.errors import ConfigError
-from lm_datamodules.sampling.schedule import Stream
-from lm_datamodules.settings import check_count
+from lm_datamodules.sampling.passes import Stream
 from lm_datamodules.tokenization import Tokenizer
-
-_MOST_ROWS = 2**62  # Positions are int64.
+from lm_datamodules.values import check_count
 
 
 def inspect(
@@ -56,23 +53,25 @@ def inspect_step(data: BaseDataModule, step: int, settings: RunSettings) -> Insp
     epoch = run.schedule[_epoch_of(run, step)]
     batching = run.batching(epoch.index)
     first = (step - run.steps_before(epoch.index)) * batching.accumulation
+    length = epoch.row_length(batching.first_row_of_step(first))
     batches = []
     for index in range(first, min(first + batching.accumulation, batching.stop)):
         for rank in range(batching.processes):
             starts, stops = batching.spans(np.array([index]), rank)
-            numbers, windows = epoch.locate(np.arange(starts[0], stops[0]))
+            numbers, places = run.curriculum.order[epoch.index](np.arange(starts[0], stops[0]))
             rows = [
-                _row(run.curriculum, epoch.draws[number].stream, window)
-                for number, window in zip(numbers.tolist(), windows.tolist(), strict=True)
+                row
+                for number, place in zip(numbers.tolist(), places.tolist(), strict=True)
+                for row in _rows(run.curriculum, epoch.draws[number].stream, place, length)
             ]
-            batches.append(InspectedBatch(rank, index, rows, batching.batch_size - len(rows)))
-    return Inspection(step, epoch.index, epoch.stage.name, epoch.seq_len, batching.processes, batches)
+            batches.append(
+                InspectedBatch(rank, index, rows, batching.batch_size * epoch.seq_len // length - len(rows))
+            )
+    return Inspection(step, epoch.index, epoch.stage.name, length, batching.processes, batches)
 
 
 def _epoch_of(run: Run, step: int) -> int:
-    schedule = run.schedule
-    epochs = _MOST_ROWS // schedule[0].rows if schedule.endless else len(schedule.epochs)
-    available = run.steps_before(epochs)
+    available = run.steps_before(run.most_epochs)
     steps = available if run.last_step is None else min(available, run.last_step)
     if step >= steps:
         extent = (
@@ -81,42 +80,45 @@ def _epoch_of(run: Run, step: int) -> int:
         limit = "max_steps" if steps == run.max_steps else "max_epochs"
         remedy = f"raise `{limit}`" if steps < available else "check the devices and the accumulation"
         raise ConfigError(f"There is no step {step}: {extent}. If your run got that far, {remedy}.")
-    return bisect_right(range(epochs), step, key=run.steps_before) - 1
+    return run.epoch_of(step)
 
 
-def _row(curriculum: OpenCurriculum, stream: Stream, index: int) -> InspectedRow:
-    windows, split = curriculum.windows(stream), curriculum.splits[stream.stage]["train"]
-    row, only = np.array([index]), np.zeros(1, np.int64)
-    gather = Gather([windows], only, row, only, (1, 1), curriculum.shared.batch_format)
+def _rows(curriculum: OpenCurriculum, stream: Stream, place: int, length: int) -> Iterator[InspectedRow]:
+    """The window at `place`: one row, or several in a length warm-up."""
+    windows, split = curriculum.windows(stream), curriculum.splits[stream.corpus]["train"]
+    places, only = np.array([place]), np.zeros(1, np.int64)
+    gather = Gather([windows], only, places, only, (1, 1), curriculum.shared.batch_format)
     (tokens,) = gather.tokens(0)
     (labels,) = gather.labels(0, tokens[None])
-    spans = np.column_stack(windows.spans(row)[1:]).tolist()
-    targets = labels != IGNORED
-    if curriculum.shared.batch_format != "hf":
+    spans = np.column_stack(windows.spans(places)[1:]).tolist()
+    # Unshifted labels end where the inputs do, so the window's last token isn't in the batch.
+    targets, shifted = labels != IGNORED, curriculum.shared.batch_format != "hf"
+    if shifted:
         mask = windows.stream.read_mask(spans[0][0], spans[0][0] + 1)
         targets = np.append(mask is None or bool(mask[0]), targets)
-    # Unshifted labels end where the inputs do, so the window's last token isn't in the batch.
-    width = stream.seq_len + (curriculum.shared.batch_format != "hf")
-    passages, at = [], 0
-    for span_start, span_stop in spans:
-        span_stop = min(span_stop, span_start + width - at)
-        ends = windows.stream.document_ends(span_start, span_stop - 1).tolist()
-        for start, stop in pairwise(sorted({span_start, *ends, span_stop})):
-            part = slice(at, at + stop - start)
-            segments = list(_segments(curriculum.tokenizer, tokens[part], targets[part]))
-            document, file, line = split.store.document_at(start) if split.store else (None, None, None)
-            passages.append(Passage(document, file, line, start, stop, segments))
-            at = part.stop
-    return InspectedRow(
-        stage=stream.stage,
-        source=split.description,
-        mixed_in=stream.mixed_in,
-        window=index,
-        padding_tokens=max(0, stream.seq_len - at),
-        passages=passages,
-        input_ids=tokens[:-1].tolist(),
-        labels=labels.tolist(),
-    )
+    for first in range(0, stream.seq_len, length):
+        passages, column = [], 0
+        for span_start, span_stop in spans:
+            origin, column = span_start - column, column + span_stop - span_start
+            low, high = max(span_start, origin + first), min(span_stop, origin + first + length + shifted)
+            if low >= high:
+                continue
+            ends = windows.stream.document_ends(low, high - 1).tolist()
+            for start, stop in pairwise(sorted({low, *ends, high})):
+                part = slice(start - origin, stop - origin)
+                segments = list(_segments(curriculum.tokenizer, tokens[part], targets[part]))
+                document, file, line = split.store.document_at(start) if split.store else (None, None, None)
+                passages.append(Passage(document, file, line, start, stop, segments))
+        yield InspectedRow(
+            stage=stream.corpus,
+            source=split.description,
+            mixed_in=stream.mixed_in,
+            window=place // windows.step,
+            padding_tokens=min(length, max(0, first + length - column)),
+            passages=passages,
+            input_ids=tokens[first : first + length].tolist(),
+            labels=labels[first : first + length].tolist(),
+        )
 
 
 def _segments(tokenizer: Tokenizer, tokens: NDArray[Any], targets: NDArray[np.bool_]) -> Iterator[Segment]:

@@ -44,7 +44,7 @@ class Passage:
 
 @dataclass(frozen=True)
 class InspectedRow:
-    """One window of `stage`'s text. `input_ids` and `labels` are the row as the model gets it."""
+    """A row of the corpus named `stage`. `input_ids` and `labels` are the row as the model gets it."""
 
     stage: str
     source: str

@@ -5,17 +5,20 @@ taken in several passes, each with the hashes of one remainder. A long document 
 indexed by its two parts alone, so where a copy of it could go unseen, that is said.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.ragged import ranges
+from lm_datamodules.store.folders import LocalFolder
 from lm_datamodules.store.parts import LONG_DOCUMENT, VAL, Holdout
 from lm_datamodules.store.reader import Store
-from lm_datamodules.store.supply import Split
+from lm_datamodules.store.supply import Split, SplitName
 
 HASHES_AT_ONCE = 2**21
 # A table of the held-out hashes' low bits spares nearly every training hash a binary search.
@@ -49,42 +52,51 @@ class Overlap:
 
 def find_overlaps(curriculum: OpenCurriculum) -> tuple[list[Overlap], list[str]]:
     """The overlaps, and a sentence for each part of the data that can't be compared."""
-    drawn_on = {name for stage in curriculum.stages.values() if stage.seq_lens for name in stage.shares}
-    indexed: dict[tuple[str, str], _Documents] = {}
-    unchecked = []
     if not (curriculum.having("val") or curriculum.having("test")):
         return [], []
+    held_out: dict[tuple[str, SplitName], _Documents] = {}
+    trained: dict[str, _Documents] = {}
+    unchecked = []
     for name, splits in curriculum.splits.items():
         for of, split in splits.items():
-            if of == "train" and name not in drawn_on:
+            if of == "train" and name not in curriculum.first_drawn_in:
                 continue
-            label = f"Stage '{name}': its {_SET_NAMES.get(of, 'training')} data"
+            label = f"{curriculum.corpora[name].label}: its {_SET_NAMES.get(of, 'training')} data"
             if split.store is None:
                 unchecked.append(f"{label} is ready-made tokens, which have no text to compare.")
                 continue
-            documents = indexed[name, of] = _Documents.of(split, split.store)
+            documents = _Documents.of(split, split.store)
+            if of == "train":
+                trained[name] = documents
+            else:
+                held_out[name, of] = documents
             if documents.ends_unread:
                 unchecked.append(f"{label} ends within a long document, which has no hash to compare.")
+
+    matches = _compare(held_out.values(), trained.values())
+    if any(each.holdout.tail for each in (*held_out.values(), *trained.values())):
+        wholes = ([replace(each, whole=True) for each in side.values()] for side in (held_out, trained))
+        for (one, other), of_wholes in _compare(*wholes).items():
+            if _tiny_text_may_leak(one.holdout, other.holdout):
+                matches.setdefault((replace(one, whole=False), replace(other, whole=False)), of_wholes)
     overlaps = []
-    for (name, of_held_out), held_out in indexed.items():
-        for (trained_in, of_trained), trained in indexed.items():
-            if of_held_out == "train" or of_trained != "train":
-                continue
-            found, copies, first = _compare(held_out, trained)
-            if not found and _tiny_text_may_leak(held_out.holdout, trained.holdout):
-                found, copies, first = _compare(replace(held_out, whole=True), replace(trained, whole=True))
-            if _long_text_may_leak(held_out, trained, indexed.get((name, "train"))):
-                unchecked.append(
-                    f"Stage '{name}': its {_SET_NAMES[of_held_out]} data and the training data of "
-                    f"'{trained_in}' may share a document of over {LONG_DOCUMENT:,} characters, whose parts "
-                    f"can't be compared: the holdouts took {held_out.holdout.fraction:g} and "
-                    f"{trained.holdout.fraction:g} of its length."
-                )
-            if found:
-                _, file, line = trained.store.document(first)
+    for (name, of), one in held_out.items() if matches else ():
+        for trained_in, other in trained.items():
+            if match := matches.get((one, other)):
+                _, file, line = other.store.document(match.first)
                 overlaps.append(
-                    Overlap(name, of_held_out, found, held_out.count, trained_in, copies, file, line)
+                    Overlap(name, of, match.found, one.count, trained_in, match.copies, file, line)
                 )
+
+    with_long = {name: each for name, each in trained.items() if each.may_have_long}
+    for ((name, of), one), (trained_in, other) in product(held_out.items(), with_long.items()):
+        if _long_text_may_leak(one, other, trained.get(name)):
+            unchecked.append(
+                f"{curriculum.corpora[name].label}: its {_SET_NAMES[of]} data and the training data of "
+                f"'{trained_in}' may share a document of over {LONG_DOCUMENT:,} characters, whose parts "
+                f"can't be compared: the holdouts took {one.holdout.fraction:g} and "
+                f"{other.holdout.fraction:g} of its length."
+            )
     return overlaps, unchecked
 
 
@@ -102,15 +114,16 @@ def documents_in_use(split: Split) -> int | None:
 class _Documents:
     """The first `count` documents of a store. With `whole`, a tiny source's parts stand for its one text."""
 
-    store: Store
+    store: Store = field(compare=False)
+    folder: LocalFolder
     count: int
     whole: bool = False
 
     @classmethod
     def of(cls, split: Split, store: Store) -> "_Documents":
-        return cls(store, documents_in_use(split) or 0)
+        return cls(store, store.folder, documents_in_use(split) or 0)
 
-    @property
+    @cached_property
     def holdout(self) -> Holdout:
         return Holdout(**self.store.manifest.holdout)
 
@@ -170,27 +183,46 @@ def _is_all_of_the_other_side(own: _Documents, held_out: _Documents) -> bool:
     return sibling and manifest.complete and own.count == manifest.documents
 
 
-def _compare(held_out: _Documents, trained: _Documents) -> tuple[int, int, int]:
-    """How many held-out documents are trained on, how many times in all, and the first copy's number."""
-    found, copies, first = 0, 0, trained.count
-    passes = -(-held_out.count // HASHES_AT_ONCE)
+@dataclass
+class _Match:
+    """`found` held-out documents are trained on, `copies` times in all, first as document `first`."""
+
+    first: int
+    found: int = 0
+    copies: int = 0
+
+
+def _compare(
+    held_out: Iterable[_Documents], trained: Iterable[_Documents]
+) -> dict[tuple[_Documents, _Documents], _Match]:
+    """The pairs that share documents. Each side's hashes are read once a pass, whatever the other holds."""
+    sets, trained = list(dict.fromkeys(held_out)), list(dict.fromkeys(trained))
+    matches: dict[tuple[_Documents, _Documents], _Match] = {}
+    passes = -(-sum(each.count for each in sets) // HASHES_AT_ONCE)
     for remainder in range(passes):
-        hashes, counts = _distinct(held_out, passes, remainder)
-        if not hashes.size:
-            continue
-        sieve, seen, start = np.zeros(_SIEVE, np.bool_), np.zeros(len(hashes), np.bool_), 0
+        distinct = [_distinct(each, passes, remainder) for each in sets]
+        hashes, counts = map(np.concatenate, zip(*distinct, strict=True))
+        order = hashes.argsort()
+        owners = np.arange(len(sets)).repeat([len(each) for each, _ in distinct])[order]
+        hashes, counts, sieve = hashes[order], counts[order], np.zeros(_SIEVE, np.bool_)
         sieve[hashes % _SIEVE] = True
-        for column in trained.hashes():
-            candidates = np.flatnonzero(sieve[column % _SIEVE])
-            places = np.minimum(hashes.searchsorted(column[candidates]), len(hashes) - 1)
-            equal = hashes[places] == column[candidates]
-            if equal.any():
-                seen[places[equal]] = True
-                copies += int(equal.sum())
-                first = min(first, start + int(candidates[equal][0]))
-            start += len(column)
-        found += int(counts[seen].sum())
-    return found, copies, first
+        for documents in trained:
+            seen, start = np.empty(0, np.int64), 0
+            for column in documents.hashes():
+                candidates = np.flatnonzero(sieve[column % _SIEVE])
+                firsts = hashes.searchsorted(column[candidates])
+                equals = hashes.searchsorted(column[candidates], "right") - firsts
+                entries, numbers = ranges(firsts, equals), start + candidates.repeat(equals)
+                for owner, at, copies in zip(
+                    *np.unique(owners[entries], return_index=True, return_counts=True), strict=True
+                ):
+                    match = matches.setdefault((sets[owner], documents), _Match(documents.count))
+                    match.first, match.copies = min(match.first, int(numbers[at])), match.copies + int(copies)
+                seen, start = np.union1d(seen, entries), start + len(column)
+            found = np.bincount(owners[seen], counts[seen])
+            for owner in np.flatnonzero(found):
+                matches[sets[owner], documents].found += int(found[owner])
+    return matches
 
 
 def _distinct(

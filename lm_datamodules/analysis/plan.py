@@ -1,25 +1,31 @@
 """What a config will train on, worked out by the code that training uses."""
 
 import warnings
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from lm_datamodules.analysis.overlap import documents_in_use, find_overlaps
+from lm_datamodules.analysis.plan_corpora import corpus_notes, planned_corpora, planned_windows
 from lm_datamodules.analysis.plan_result import (
     Plan,
     PlannedEpochs,
+    PlannedMix,
     PlannedShare,
     PlannedStage,
-    PlannedWindows,
+    PlannedWarmup,
 )
 from lm_datamodules.analysis.plan_run import open_run
 from lm_datamodules.base import BaseDataModule
 from lm_datamodules.batches.run import Run
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.errors import LMDataWarning
-from lm_datamodules.sampling.schedule import Stream
+from lm_datamodules.sampling.ramps import shares_at
+from lm_datamodules.settings import StageSettings
 
 
 def plan(
@@ -34,7 +40,8 @@ def plan(
 ) -> Plan:
     """What a Trainer with these settings will train on. Print the result, or call its `to_json()`.
 
-    It prepares `data` unless that is set up already, and warns of held-out documents that are trained on.
+    It prepares `data` unless that is set up already, and warns of held-out documents that are trained on
+    and of corpora that are repeated over four times.
 
     Args:
         data: A stage or a curriculum.
@@ -66,6 +73,11 @@ def make_plan(data: BaseDataModule, settings: RunSettings) -> Plan:
         stopped_by = "limit_train_batches"
     elif steps != whole:
         stopped_by = "max_steps" if steps == run.max_steps else "max_epochs"
+    stages = _stages(run, epochs)
+    corpora = planned_corpora(run, epochs)
+    notes = list(corpus_notes(run.curriculum, corpora))
+    for note in notes:
+        warnings.warn(note, LMDataWarning, stacklevel=3)
     return Plan(
         processes=settings.processes,
         total_epochs=None if steps is None else sum(each.count or 0 for each in epochs),
@@ -75,9 +87,11 @@ def make_plan(data: BaseDataModule, settings: RunSettings) -> Plan:
         stopped_by=stopped_by,
         curriculum_steps=whole,
         epochs=epochs,
-        stages=_stages(run, epochs),
+        stages=stages,
         overlaps=overlaps,
         unchecked=unchecked,
+        corpora=corpora,
+        notes=[*run.schedule.notes, *notes],
     )
 
 
@@ -104,8 +118,8 @@ def _epoch(run: Run, index: int, steps_left: int | None) -> PlannedEpochs:
     batches = min(batching.stop, steps * batching.accumulation)
     rows, cut_short = batching.row_at(batches), steps < batching.steps
     mix = [
-        PlannedShare(name, count, count * epoch.seq_len, count / max(1, rows), count / draw.windows)
-        for draw, (name, count) in zip(epoch.draws, epoch.rows_by_stage(0, rows).items(), strict=True)
+        PlannedShare(name, count, count * epoch.seq_len, count / max(1, rows), count / draw.extent.windows)
+        for draw, (name, count) in zip(epoch.draws, epoch.rows_by_corpus(0, rows).items(), strict=True)
     ]
     return PlannedEpochs(
         stage=epoch.stage.name,
@@ -147,34 +161,68 @@ def _total(epochs: list[PlannedEpochs], figure: str) -> int | None:
 
 def _stages(run: Run, epochs: list[PlannedEpochs]) -> list[PlannedStage]:
     ends = all(each.count is not None for each in epochs)
-    streams = dict.fromkeys(draw.stream for epoch in run.schedule.epochs for draw in epoch.draws)
-    stages = []
-    for name, splits in run.curriculum.splits.items():
-        own = [each for each in epochs if each.stage == name]
-        drawn = [(each.count or 0, part) for each in epochs for part in each.mix if part.stage == name]
+    own: dict[str, list[PlannedEpochs]] = defaultdict(list)
+    drawn: dict[str, list[tuple[int, PlannedShare]]] = defaultdict(list)
+    for each in epochs:
+        own[each.stage].append(each)
+        for part in each.mix:
+            drawn[part.stage].append((each.count or 0, part))
+    windows, stages = planned_windows(run), []
+    for name, stage in run.curriculum.stages.items():
+        splits = run.curriculum.splits.get(name, {})
+        tokens = {of: split.stream.tokens for of, split in splits.items()}
         stages.append(
             PlannedStage(
                 name=name,
-                source=splits["train"].description,
-                documents=documents_in_use(splits["train"]),
-                source_tokens=splits["train"].stream.tokens,
-                val_tokens=splits["val"].stream.tokens if "val" in splits else 0,
-                test_tokens=splits["test"].stream.tokens if "test" in splits else 0,
-                steps=_total(own, "steps"),
-                tokens=_total(own, "tokens"),
-                drawn_tokens=sum(count * part.tokens for count, part in drawn) if ends else None,
-                passes=float(sum(count * part.passes for count, part in drawn)) if ends else None,
-                windows=[_windows(run, stream) for stream in streams if stream.stage == name],
+                source=splits["train"].description if splits else None,
+                documents=documents_in_use(splits["train"]) if splits else None,
+                source_tokens=tokens.get("train", 0),
+                val_tokens=tokens.get("val", 0),
+                test_tokens=tokens.get("test", 0),
+                steps=_total(own[name], "steps"),
+                tokens=_total(own[name], "tokens"),
+                drawn_tokens=sum(count * part.tokens for count, part in drawn[name]) if ends else None,
+                passes=float(sum(count * part.passes for count, part in drawn[name])) if ends else None,
+                windows=windows[name],
+                mix=_mix(stage, own[name]),
+                warmup=_warmup(run, stage, own[name]),
             )
         )
     return stages
 
 
-def _windows(run: Run, stream: Stream) -> PlannedWindows:
-    windows = run.curriculum.windows(stream)
-    if windows.packed is not None:
-        tail, padding = 0, windows.packed.padding()
-    else:
-        _, start, stop = (int(each[0]) for each in windows.spans(np.array([windows.count - 1])))
-        tail, padding = windows.stream.tokens - stop, max(0, windows.seq_len - (stop - start))
-    return PlannedWindows(stream.seq_len, stream.mixed_in, windows.count, tail, padding)
+def _mix(stage: StageSettings, epochs: list[PlannedEpochs]) -> list[PlannedMix]:
+    if not epochs:
+        return []
+    tokens = [
+        sum((each.count or 1) * each.mix[at].tokens for each in epochs) for at in range(len(stage.drawn))
+    ]
+    total = max(1, sum(tokens))
+    asked = shares_at(stage, np.array(stage.knots if stage.is_ramped else [0], np.float64)).round(9).tolist()
+    return [
+        PlannedMix(name, count, count / total, shares)
+        for name, count, shares in zip(stage.drawn, tokens, asked, strict=True)
+    ]
+
+
+def _warmup(run: Run, stage: StageSettings, epochs: list[PlannedEpochs]) -> list[PlannedWarmup]:
+    if not (epochs and stage.warmup_lengths):
+        return []
+
+    def length_at(step: int) -> int:
+        index = run.epoch_of(step)
+        batching = run.batching(index)
+        return run.schedule[index].row_length(
+            batching.row_at((step - run.steps_before(index)) * batching.accumulation)
+        )
+
+    first = epochs[0].first_step
+    steps = range(first, first + (_total(epochs, "steps") or stage.warmup_tokens or 0))
+    starts = [
+        first + bisect_left(steps, length, key=length_at)
+        for length in (*stage.warmup_lengths, stage.lengths[0])
+    ]
+    return [
+        PlannedWarmup(length, start, stop - start)
+        for length, (start, stop) in zip(stage.warmup_lengths, pairwise(starts), strict=True)
+    ]

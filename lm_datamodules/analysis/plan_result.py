@@ -1,7 +1,7 @@
 """What `plan` returns, and how it prints. `tokens` are rows x `seq_len`, padding within rows included."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from lm_datamodules.analysis.overlap import Overlap
 from lm_datamodules.terminal import format_table, one_line
@@ -11,7 +11,7 @@ _MOST_LINES = 40
 
 @dataclass(frozen=True)
 class PlannedShare:
-    """What one stage's text gives to one epoch. `passes` is `rows` over the windows that the text has."""
+    """What the corpus named `stage` gives to one epoch. `passes` is `rows` over the windows that it has."""
 
     stage: str
     rows: int
@@ -57,14 +57,59 @@ class PlannedWindows:
 
 
 @dataclass(frozen=True)
-class PlannedStage:
-    """`steps` and `tokens` are those of the stage's epochs; `drawn_tokens` and `passes`, of its text in any.
+class PlannedMix:
+    """What one corpus gives to a whole stage. `asked` is its configured share, at each bend of the ramps."""
 
-    Those four are None for a run with no set end. `documents` is None for ready-made tokens.
+    corpus: str
+    tokens: int
+    share: float
+    asked: list[float]
+
+
+@dataclass(frozen=True)
+class PlannedWarmup:
+    """The steps of a length warm-up that have rows of `seq_len`."""
+
+    seq_len: int
+    first_step: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class PlannedCorpus:
+    """One corpus, which the stages or corpora `also_named` share, as they have its data and data settings.
+
+    `unique_tokens` come for the first time, and `repeated_tokens` again. With `estimated`, that is what is
+    expected of independent shuffles. Those two, `drawn_tokens` and `passes` are None for an endless run.
     """
 
     name: str
+    also_named: list[str]
     source: str
+    documents: int | None
+    source_tokens: int
+    val_tokens: int
+    test_tokens: int
+    tokens_by_stage: dict[str, int]
+    drawn_tokens: int | None
+    passes: float | None
+    max_passes: float | None
+    unique_tokens: int | None
+    repeated_tokens: int | None
+    estimated: bool
+    windows: list[PlannedWindows]
+
+
+@dataclass(frozen=True)
+class PlannedStage:
+    """`steps` and `tokens` are those of the stage's epochs; `drawn_tokens` and `passes`, of its text in any.
+
+    Those four are None for a run with no set end. `documents` is None for ready-made tokens, and for a
+    stage whose `source` is None.
+    """
+
+    name: str
+    source: str | None
     documents: int | None
     source_tokens: int
     val_tokens: int
@@ -74,6 +119,8 @@ class PlannedStage:
     drawn_tokens: int | None
     passes: float | None
     windows: list[PlannedWindows]
+    mix: list[PlannedMix] = field(default_factory=list)
+    warmup: list[PlannedWarmup] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -81,7 +128,8 @@ class Plan:
     """What a run will train on. The totals are None for a run with no set end.
 
     `stopped_by` is the Trainer's limit that ends the run, if one does. `curriculum_steps` are the steps
-    without it. `unchecked` says what the search for `overlaps` couldn't compare.
+    without it. `unchecked` says what the search for `overlaps` couldn't compare. `notes` are the warnings
+    about shares and repeats.
     """
 
     processes: int
@@ -95,12 +143,15 @@ class Plan:
     stages: list[PlannedStage]
     overlaps: list[Overlap]
     unchecked: list[str]
+    corpora: list[PlannedCorpus] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
 
     def __str__(self) -> str:
-        parts = [self._epoch_table(), self._totals(), self._stage_table(), self._overlap_lines()]
+        parts = [self._epoch_table(), self._totals(), self._mix_table(), self._corpus_table()]
+        parts += ["\n".join(f"Note: {one_line(note)}" for note in self.notes), self._overlap_lines()]
         return "\n\n".join(filter(None, parts))
 
     def _epoch_table(self) -> str:
@@ -112,19 +163,22 @@ class Plan:
                 str(each.seq_len),
                 f"{each.batch_size} x {self.processes} x {each.accumulation}",
                 *map(_number, (each.steps, each.tokens, each.dropped_tokens)),
-                ", ".join(f"{part.stage} {100 * part.share:.3g}%" for part in each.mix[1:]) or "-",
             ]
             for each in self.epochs
         ]
         if not rows:
             return ""
         key = "Rows a step: batch size x processes x accumulation. Dropped: tokens in rows passed over."
-        if (hidden := len(rows) - _MOST_LINES) > 0:
-            rows[_MOST_LINES // 2 : -_MOST_LINES // 2] = [["...", *[""] * (len(rows[0]) - 1)]]
-            key += f"\n{hidden:,} line(s) are left out here, and not in the JSON."
+        for stage in self.stages:
+            if steps := [
+                f"{each.seq_len} in steps {_span(each.first_step, each.steps)}"
+                for each in stage.warmup
+                if each.steps
+            ]:
+                key += f"\nLength warm-up of '{stage.name}': rows of {', '.join(steps)}."
         header = ["stage", "epochs", "steps", "seq_len", "rows a step"]
-        header += ["steps/epoch", "tokens/epoch", "dropped/epoch", "mixed in"]
-        return f"{format_table([header, *rows], left=(0, 1, 2, 8))}\n{key}"
+        header += ["steps/epoch", "tokens/epoch", "dropped/epoch"]
+        return _table(header, rows, (0, 1, 2), key)
 
     def _totals(self) -> str:
         processes = counted(self.processes, "process", "processes")
@@ -145,37 +199,40 @@ class Plan:
             text += f"\n`{self.stopped_by}` ends the run.{whole}"
         return text
 
-    def _stage_table(self) -> str:
-        header = [
-            "stage",
-            "documents",
-            "tokens",
-            "validation",
-            "drawn",
-            "passes",
-            "tail",
-            "padding",
-            "source",
+    def _mix_table(self) -> str:
+        rows = [
+            [stage.name, part.corpus, _asked(part.asked), _percent(part.share), _number(part.tokens)]
+            for stage in self.stages
+            for part in stage.mix
         ]
+        key = "Asked: the configured share, from the stage's start to its end. Served: over the whole stage."
+        return _table(["stage", "corpus", "asked", "served", "tokens"], rows, (0, 1, 2), key) if rows else ""
+
+    def _corpus_table(self) -> str:
+        header = ["corpus", "documents", "tokens", "validation", "drawn", "passes", "unique", "repeated"]
         rows = []
-        for each in self.stages:
+        for each in self.corpora:
             tail = max((cut.tail_tokens for cut in each.windows), default=None)
             padding = [cut.padding_tokens / (cut.windows * cut.seq_len) for cut in each.windows]
             rows.append(
                 [
-                    each.name,
+                    _some([each.name, *each.also_named], ", "),
                     *map(_number, (each.documents, each.source_tokens, each.val_tokens, each.drawn_tokens)),
                     "-" if each.passes is None else _passes(each.passes),
+                    *(
+                        "~" * each.estimated + _number(count)
+                        for count in (each.unique_tokens, each.repeated_tokens)
+                    ),
                     _number(tail),
                     f"{max(padding):.1%}" if padding else "-",
                     each.source,
                 ]
             )
-        key = "Drawn: tokens trained on, replay included. Tail: tokens after the last window, never seen."
-        return f"{format_table([header, *rows], left=(0, 8))}\n{key}"
+        key = "Drawn: tokens trained on, in any stage. Tail: tokens after the last window, never seen."
+        return _table([*header, "tail", "padding", "source"], rows, (0, 10), key)
 
     def _overlap_lines(self) -> str:
-        if not any(each.val_tokens or each.test_tokens for each in self.stages):
+        if not any(each.val_tokens or each.test_tokens for each in self.corpora):
             return "There is no validation or test data."
         lines = [f"Overlap: {each}" for each in self.overlaps]
         lines += [f"Not checked for overlap: {each}" for each in self.unchecked]
@@ -198,3 +255,22 @@ def _passes(value: float) -> str:
 def _span(first: int, count: int | None) -> str:
     # No thousands separators: these are typed into `inspect --step`.
     return f"{first}-" if count is None else str(first) if count == 1 else f"{first}-{first + count - 1}"
+
+
+def _table(header: list[str], rows: list[list[str]], left: tuple[int, ...], key: str) -> str:
+    if (hidden := len(rows) - _MOST_LINES) > 0:
+        rows[_MOST_LINES // 2 : -_MOST_LINES // 2] = [["...", *[""] * (len(header) - 1)]]
+        key += f"\n{hidden:,} line(s) are left out here, and not in the JSON."
+    return f"{format_table([header, *rows], left)}\n{key}"
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def _asked(shares: list[float]) -> str:
+    return _some(list(map(_percent, shares if len(set(shares)) > 1 else shares[:1])), " -> ")
+
+
+def _some(items: list[str], between: str) -> str:
+    return between.join(items if len(items) <= 5 else [*items[:3], "...", items[-1]])

@@ -17,11 +17,11 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from matplotlib.transforms import Affine2D, BboxTransformTo, ScaledTranslation, blended_transform_factory
 from numpy.typing import NDArray
 
+from lm_datamodules.analysis.report_mix import distinct_mixes, draw_mix, largest_corpora
 from lm_datamodules.analysis.report_runs import Comparison, Group, RecordedRun, schedules, unique
 from lm_datamodules.analysis.report_tables import Cell, final_rows, token_unit
+from lm_datamodules.ragged import Floats
 from lm_datamodules.terminal import one_line
-
-Floats = NDArray[np.float64]
 
 # Okabe and Ito's colour-blind safe palette, without its yellow. Markers tell labels apart in greyscale.
 COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222")
@@ -29,6 +29,7 @@ _MARKERS = "os^Dv"
 _DASHES = ("-", "--", ":", "-.")
 _PANEL_WIDTH, _PANEL_HEIGHT, _RIBBON_HEIGHT = 3.2, 2.65, 0.17  # inches
 _SMALL = 8  # points
+_MOST_PIXELS = 20_000  # The height of a PNG with hundreds of panels.
 _STYLE = {
     "axes.edgecolor": "#555555",
     "axes.formatter.useoffset": False,
@@ -62,7 +63,7 @@ def render(comparison: Comparison) -> Images:
     with matplotlib.style.context(["default", _STYLE]):
         figure = draw(comparison)
         png, svg = io.BytesIO(), io.BytesIO()
-        figure.savefig(png, format="png", dpi=220)
+        figure.savefig(png, format="png", dpi=min(220, _MOST_PIXELS // figure.get_figheight()))
         figure.set_layout_engine("none")
         figure.savefig(svg, format="svg", metadata={"Date": None})
     return Images(png.getvalue(), svg.getvalue())
@@ -73,7 +74,7 @@ def colour(index: int) -> str:
 
 
 def draw(comparison: Comparison) -> Figure:
-    """A panel per validation set, then from a new row one per forgotten set, then the final means."""
+    """A panel per validation set, from a new row one per forgotten set, then the mixes and final means."""
     sets, forgettable = comparison.sets, comparison.forgettable_sets
     if not sets:
         figure = Figure(figsize=(2 * _PANEL_WIDTH, 1))
@@ -86,7 +87,8 @@ def draw(comparison: Comparison) -> Figure:
     second = columns * math.ceil(len(sets) / columns) if forgettable else len(sets)
     panels = [(slot, name, "bpb") for slot, name in enumerate(sets)]
     panels += [(slot, name, "forgetting") for slot, name in enumerate(forgettable, second)]
-    slots = second + len(forgettable) + bool(overall)
+    mixes = distinct_mixes(comparison)
+    slots = second + len(forgettable) + len(mixes) + bool(overall)
     rows = math.ceil(slots / columns)
 
     width = max(columns, 2) * _PANEL_WIDTH
@@ -101,6 +103,12 @@ def draw(comparison: Comparison) -> Figure:
         title = f"{_fit(name, 24)}: " + ("validation" if metric == "bpb" else "forgetting")
         axes.set_title(title, y=1, pad=5 + 72 * raised)
         axes.set_ylabel("Bits per byte" if metric == "bpb" else "Forgetting (nats / token)")
+    corpora = largest_corpora([run for _, run in mixes])
+    for slot, (group, run) in enumerate(mixes, second + len(forgettable)):
+        axes = figure.add_subplot(grid[divmod(slot, columns)])
+        raised = timeline.draw(axes, own_stage="", top_row=slot < columns)
+        draw_mix(axes, run, corpora, [_fit(name, 14) for name in corpora])
+        axes.set_title("Mix" + f": {_fit(group.label, 28)}" * (len(mixes) > 1), y=1, pad=5 + 72 * raised)
     if overall:
         _draw_overall(figure.add_subplot(grid[divmod(slots - 1, columns)]), comparison, overall)
     _draw_legend(figure, comparison)

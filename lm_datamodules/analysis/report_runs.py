@@ -219,6 +219,7 @@ def _check(history: History) -> None:
     fields: list[tuple[object, type | tuple[type, ...]]] = [(history.finished, bool)]
     for stage in history.stages:
         fields += [(stage.name, str), *((count, int) for count in stage.tokens.values())]
+        fields += [(count, int) for part in stage.slices for count in part.values()]
         fields += [(share, (int, float)) for share in stage.mix.values()]
     for validation in history.validations:
         fields += [(validation.stage, str), (validation.tokens, int)]

@@ -113,13 +113,13 @@ def matrix_rows(group: Group, sets: list[str]) -> list[MatrixRow]:
 
 
 def mix_rows(group: Group) -> list[MixRow]:
-    """The percentage of each stage's tokens that came from each stage in its mix."""
+    """The percentage of each stage's tokens that came from each corpus in its mix."""
     rows = []
     runs = len(group.runs)
     for stage in _stages(group):
         records = [record for run in group.runs for record in run.history.stages if record.name == stage]
         served = [(record.tokens, total) for record in records if (total := sum(record.tokens.values()))]
-        for source in unique([stage, *(name for record in records for name in record.mix | record.tokens)]):
+        for source in unique(name for record in records for name in record.mix | record.tokens):
             configured = list({100 * record.mix.get(source, 0) for record in records})
             achieved = [100 * tokens.get(source, 0) / total for tokens, total in served]
             rows.append(

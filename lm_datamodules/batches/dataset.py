@@ -19,7 +19,7 @@ from lm_datamodules.sampling.batching import EvaluationBatching, TrainingBatchin
 from lm_datamodules.settings import BatchFormat
 
 Batch = dict[str, torch.Tensor] | tuple[torch.Tensor, torch.Tensor]
-# From rows to the number of each row's `Windows`, and its window there.
+# From rows to the number of each row's `Windows`, and its place there.
 Locate = Callable[[Ints], tuple[Ints, Ints]]
 
 # A block is at most this large, but at least one batch.
@@ -36,6 +36,8 @@ class Batches(Dataset[Batch]):
     rank: int
     batch_format: BatchFormat
     position_ids: bool
+    # From a step's first row to the length of its rows, in an epoch with a length warm-up.
+    row_length: Callable[[int], int] | None = None
     _blocks: dict[int, Gather] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -49,8 +51,8 @@ class Batches(Dataset[Batch]):
     def __len__(self) -> int:
         return self.batching.length
 
-    def restart(self, batching: TrainingBatching) -> None:
-        self.batching, self._blocks = batching, {}
+    def restart(self, batching: TrainingBatching, locate: Locate) -> None:
+        self.batching, self.locate, self._blocks = batching, locate, {}
 
     def __getitem__(self, index: int) -> Batch:
         if not self.batching.start <= index < self.batching.length:
@@ -60,13 +62,15 @@ class Batches(Dataset[Batch]):
             self._advance_to(number)
         block = self._blocks[number]
         tokens = block.tokens(within)
-        inputs, labels = tokens[:, :-1].astype(np.int64), block.labels(within, tokens)
-        if self.batch_format == "tuple":
-            return torch.from_numpy(inputs), torch.from_numpy(labels)
-        batch = {"input_ids": torch.from_numpy(inputs), "labels": torch.from_numpy(labels)}
+        batch = {"input_ids": tokens[:, :-1].astype(np.int64), "labels": block.labels(within, tokens)}
         if self.position_ids:
-            batch["position_ids"] = torch.from_numpy(block.positions(within))
-        return batch
+            batch["position_ids"] = block.positions(within)
+        if self.row_length is not None:
+            assert isinstance(self.batching, TrainingBatching)
+            batch = _cut(batch, self.row_length(self.batching.first_row_of_step(index)))
+        if self.batch_format == "tuple":
+            return torch.from_numpy(batch["input_ids"]), torch.from_numpy(batch["labels"])
+        return {key: torch.from_numpy(values) for key, values in batch.items()}
 
     def _advance_to(self, number: int) -> None:
         """Hold this block and the next, so that the next one's pages are on their way in good time."""
@@ -79,8 +83,16 @@ class Batches(Dataset[Batch]):
         first, size = self.batching.start + number * self._per_block, self.batching.batch_size
         batches = np.arange(first, min(first + self._per_block, self.batching.length))
         starts, stops = self.batching.spans(batches, self.rank)
-        numbers, indexes = self.locate(ranges(starts, stops - starts))
+        numbers, places = self.locate(ranges(starts, stops - starts))
         rows = ranges((batches - first) * size, stops - starts)
-        block = Gather(self.windows, numbers, indexes, rows, (len(batches), size), self.batch_format)
+        block = Gather(self.windows, numbers, places, rows, (len(batches), size), self.batch_format)
         block.read_ahead()
         return block
+
+
+def _cut(batch: dict[str, Ints], length: int) -> dict[str, Ints]:
+    """The same tokens and labels in more, shorter rows."""
+    batch = {key: values.reshape(-1, length) for key, values in batch.items()}
+    if "position_ids" in batch:
+        batch["position_ids"] = np.minimum(batch["position_ids"], np.arange(length))
+    return batch

@@ -32,20 +32,20 @@ class _Spans(NamedTuple):
     starts: Ints
     lengths: Ints
     cells: Ints
-    places: Places
+    located: Places
 
 
 class Gather:
     """Batches of `shape` (batches, rows), counted through.
 
-    Row `rows[i]` is window `indexes[i]` of `windows[numbers[i]]`, and any other is blank.
+    Row `rows[i]` is the window at `places[i]` of `windows[numbers[i]]`, and any other is blank.
     """
 
     def __init__(
         self,
         windows: Sequence[Windows],
         numbers: Ints,
-        indexes: Ints,
+        places: Ints,
         rows: Ints,
         shape: tuple[int, int],
         batch_format: BatchFormat | None,
@@ -55,7 +55,7 @@ class Gather:
         self._shift = int(batch_format != "hf")  # transformers' models shift labels for themselves.
         self._filled = np.zeros(shape[0] * shape[1], np.int64)
         self._spans = [
-            self._spans_of(windows[number], indexes[numbers == number], rows[numbers == number])
+            self._spans_of(windows[number], places[numbers == number], rows[numbers == number])
             for number in np.flatnonzero(np.bincount(numbers)).tolist() or [0]
         ]
         by_dtype: dict[np.dtype[Any], list[_Spans]] = {}
@@ -96,26 +96,26 @@ class Gather:
         np.subtract(_counting(len(behind), behind.dtype), behind, out=behind)
         return behind.astype(np.int64).reshape(-1, self._seq_len)
 
-    def _spans_of(self, windows: Windows, indexes: Ints, rows: Ints) -> _Spans:
-        counts, starts, stops = windows.spans(indexes)
-        places, lengths = windows.stream.places(starts, stops), stops - starts
+    def _spans_of(self, windows: Windows, places: Ints, rows: Ints) -> _Spans:
+        counts, starts, stops = windows.spans(places)
+        located, lengths = windows.stream.places(starts, stops), stops - starts
         before = running_total(lengths)
         at_rows = before[running_total(counts)]
         self._filled[rows] = filled = np.diff(at_rows)
         if filled.max(initial=0) > self._width:
             raise StoreError("A row is too long. Run `lightning cache verify`, then `lightning prepare`.")
         cells = (rows * self._width - at_rows[:-1]).repeat(counts) + before[:-1]
-        return _Spans(windows, starts, lengths, cells, places)
+        return _Spans(windows, starts, lengths, cells, located)
 
     def _runs(
         self, group: list[_Spans], array: Literal["tokens", "mask"], dtype: np.dtype[Any], fill: int
     ) -> Runs:
         found, maps = [], []
-        for windows, starts, _, cells, places in group:
-            addresses, held = windows.stream.addresses(places.files, array)
-            if len(places.spans) > len(starts):  # Some cross from one file into the next.
-                cells = (cells - starts)[places.spans] + places.starts
-            run = addresses + places.lows * dtype.itemsize, places.lengths, cells
+        for windows, starts, _, cells, located in group:
+            addresses, held = windows.stream.addresses(located.files, array)
+            if len(located.spans) > len(starts):  # Some cross from one file into the next.
+                cells = (cells - starts)[located.spans] + located.starts
+            run = addresses + located.lows * dtype.itemsize, located.lengths, cells
             found.append(run if addresses.all() else [each[addresses > 0] for each in run])
             maps += held
         addresses, lengths, cells = (
@@ -142,10 +142,10 @@ class Gather:
         Worked out on first use, since it may read the tokens, which are by then in the page cache.
         """
         cells = [np.arange(len(self._filled)) * self._width + np.minimum(self._filled, self._seq_len)]
-        for windows, starts, lengths, firsts, places in self._spans:
+        for windows, starts, lengths, firsts, located in self._spans:
             cells.append(firsts)
             if windows.packed is None:
-                spans, ends = windows.stream.ends_in(places)
+                spans, ends = windows.stream.ends_in(located)
                 inside = ends < (starts + lengths)[spans]
                 cells.append(((firsts - starts)[spans] + ends)[inside])
         rows, columns = self._sorted(cells)

@@ -1,26 +1,72 @@
-"""Decide whether a saved position still means the same batches, and name the change if it doesn't."""
+"""What a saved position depends on. A resume goes on if that is unchanged, and else names the change."""
 
+import logging
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from lm_datamodules.errors import ResumeError
+import orjson
 
-# "tokenizer" and "seed"; "begun", the trained stages in order; "stages", what decides the rows of those
-# and of the stages mixed into them; "about", descriptions that are shown but not compared.
+from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.errors import LMDataWarning, ResumeError
+from lm_datamodules.sampling.order import Order
+from lm_datamodules.settings import StageSettings
+
+# "tokenizer" and "seed"; "begun", the trained stages in order; "stages", what decides the rows of those and
+# of the corpora mixed into them. Not compared: "order", the arguments of their `Order`; "sets", the
+# validation rows of the corpora that have no stage; "about", descriptions for messages.
 Identity = dict[str, Any]
 
 _MEANINGS = {
-    "tokenizer": "the tokenizer",
     "eos_id": "the id of the EOS that ends its documents (`eos_token`)",
     "train.source.data": "the content of the source",
     "val.source.data": "the content of the validation source",
     "train.tokens": "the number of training tokens (`max_tokens`)",
     "val.tokens": "the number of validation tokens (`val_docs`)",
+    "has_source": "having a `source`",
 }
+# What format 1, which had none of these settings, stands for.
+_FORMAT_1_STAGE = {"has_source": True, "warmup_seq_len": None, "warmup_tokens": None, "val_seq_len": None}
+_FORMAT_1_ORDER = {"version": 1}
+
+logger = logging.getLogger("lm_datamodules")
 
 
-def check_resumable(saved: Identity, present: Identity) -> None:
-    changes = describe_changes(saved, present)
+def identity_of(curriculum: OpenCurriculum, epochs_begun: int | None = None) -> Identity:
+    """What decides the batches of the first so many epochs, or of all. It holds plain values only."""
+    by_stage = curriculum.schedule.by_stage.items()
+    begun = [name for name, epochs in by_stage if epochs_begun is None or epochs[0].index < epochs_begun]
+    drawn = dict.fromkeys(name for each in begun for name in curriculum.stages[each].drawn)
+    needing_ends = curriculum.needing_ends(begun)
+    stages = {name: _as_drawn(curriculum, name, name in needing_ends) for name in drawn}
+    for name in begun:
+        stages[name] = stages.get(name, {}) | _as_trained(curriculum, curriculum.stages[name])
+    identity = {
+        "tokenizer": curriculum.tokenizer.fingerprint,
+        "seed": curriculum.shared.seed,
+        "begun": begun,
+        "stages": stages,
+        # A stage that has begun keeps all its batches, whatever is put after it.
+        "order": curriculum.order.record(sum(len(curriculum.stages[name].seq_lens) for name in begun)),
+        "sets": {
+            name: _as_scored(curriculum, name)
+            for name in curriculum.having("val")
+            if name not in curriculum.stages
+        },
+        "about": {
+            "tokenizer": curriculum.tokenizer.name or "a loaded object",
+            "sources": {name: ascii(curriculum.splits[name]["train"].description)[1:-1] for name in drawn},
+            "corpora": [name for name in drawn if name not in curriculum.stages],
+        },
+    }
+    plain: Identity = orjson.loads(orjson.dumps(identity, option=orjson.OPT_SERIALIZE_NUMPY))
+    return plain
+
+
+def check_resumable(saved: Identity, now: Identity, order_version: int | None = None) -> None:
+    changes, version = describe_changes(saved, now), saved.get("order", _FORMAT_1_ORDER)["version"]
+    if order_version not in (None, version):
+        changes.append(f"`order_version` was {version} and is {order_version}")
     if changes:
         raise ResumeError(
             f"Can't resume, because the batches would differ: {'; '.join(changes)}. Undo the change, or "
@@ -28,35 +74,108 @@ def check_resumable(saved: Identity, present: Identity) -> None:
         )
 
 
+def resume(curriculum: OpenCurriculum, saved: Identity) -> None:
+    """Check that `saved` fits, and give the curriculum the order that the saved run had."""
+    check_resumable(saved, identity_of(curriculum), curriculum.shared.order_version)
+    order = saved.get("order", _FORMAT_1_ORDER)
+    if order["version"] != curriculum.order.version:
+        logger.info("Going on with `order_version` %d, with which this run began", order["version"])
+    curriculum.order = Order(curriculum.schedule, curriculum.shared.seed, **order)
+    for name in curriculum.order.cut_short:
+        warnings.warn(
+            f"{curriculum.corpora[name].label}: its open pass was laid out for other row lengths, and has "
+            "too few unread rows of the new one. So some of its text will come twice before the rest has "
+            "come once. To avoid that, declare the later `seq_len` from the start of the run.",
+            LMDataWarning,
+            stacklevel=1,
+        )
+
+
 def describe_changes(before: Identity, now: Identity) -> list[str]:
-    changes = []
     if before["tokenizer"] != now["tokenizer"]:
         # Every store changes with it, which would only bury the cause.
         return [
             f"the tokenizer changed ({before['about']['tokenizer']} then, {now['about']['tokenizer']} now)"
         ]
+    changes, recounted = [], []
     if before["seed"] != now["seed"]:
         changes.append(f"`seed` was {before['seed']} and is {now['seed']}")
     if before["begun"] != now["begun"][: len(before["begun"])]:
         return [*changes, f"the stages trained were {before['begun']} and are {now['begun']}"]
     for name, stage in before["stages"].items():
-        if name not in now["stages"]:
+        if (present := now["stages"].get(name)) is None:
             continue  # It is no longer mixed in, which the mixing stage's own settings show.
-        present = now["stages"][name]
-        # Each side has only the keys that mattered to it, and an earlier release recorded no `eos_id`.
+        stage = _FORMAT_1_STAGE | stage if "seq_len" in stage else stage
+        # A stage that was only mixed in has fewer keys, and format 1 has no `eos_id` or `rows`.
         shared = [key for key in stage if key in present]
         differences = [each for key in shared for each in _differences(stage[key], present[key], key)]
         content = [path for path, _, _ in differences if path.startswith("train.source")]
+        where = f"in {'corpus' if name in now['about']['corpora'] else 'stage'} '{name}'"
         for path, old, new in differences:
             if content and path.startswith(("train.tokens", "val.")):
                 continue  # These follow from the source.
             what = _MEANINGS.get(path) or f"`{path.removeprefix('train.').removeprefix('source.')}`"
-            if path.endswith("source.data"):
+            if path.startswith("rows."):
+                recounted.append(
+                    f"{where}, `max_passes` changes the rows of '{path[5:]}' from {old} to {new}"
+                )
+            elif path.endswith("source.data"):
                 sources = before["about"]["sources"][name], now["about"]["sources"][name]
-                changes.append(f"in stage '{name}', {what} changed ({sources[0]} then, {sources[1]} now)")
+                changes.append(f"{where}, {what} changed ({sources[0]} then, {sources[1]} now)")
             else:
-                changes.append(f"in stage '{name}', {what} was {old!r} and is {new!r}")
-    return changes
+                changes.append(f"{where}, {what} was {old!r} and is {new!r}")
+    return changes or recounted[:3]  # Most other changes alter the rows too.
+
+
+def scores_alike(curriculum: OpenCurriculum, name: str, saved: Identity) -> bool:
+    """Whether a corpus's validation set is cut into the same rows as when `saved` was taken."""
+    if "val" not in curriculum.splits.get(name, ()):
+        return False
+    now = _as_scored(curriculum, name)
+    if (then := saved.get("sets", {}).get(name)) is None:
+        if "val" not in (then := saved["stages"].get(name, {})):
+            return False
+        then = then | {"seq_len": then.get("val_seq_len") or then["seq_len"][-1]}
+    return all(then.get(key, now[key]) == now[key] for key in now)
+
+
+def _as_drawn(curriculum: OpenCurriculum, name: str, needs_ends: bool) -> dict[str, Any]:
+    corpus, train = curriculum.corpora[name], curriculum.splits[name]["train"]
+    marks = {"eos_id": train.stream.eos_id} if needs_ends and train.stream.needs_eos else {}
+    settings = {"packing": corpus.packing, "shuffle": corpus.shuffle, "drop_last": corpus.drop_last}
+    return {"train": train.identity, **settings, **marks}
+
+
+def _as_trained(curriculum: OpenCurriculum, stage: StageSettings) -> dict[str, Any]:
+    validation, epochs = (
+        curriculum.splits.get(stage.name, {}).get("val"),
+        curriculum.schedule.by_stage[stage.name],
+    )
+    plain = ("tokens_per_epoch", "stride", "position_ids", "drop_last", "val_tokens", *_FORMAT_1_STAGE)
+    weights = {name: list(map(float, values)) for name, values in stage.weights.items()}
+    return {
+        "seq_len": stage.seq_lens[:1] if len(set(stage.seq_lens)) == 1 else stage.seq_lens,
+        "epochs": None if curriculum.endless else len(stage.seq_lens),
+        "mix": {name: values if len(values) > 1 else values[0] for name, values in weights.items()},
+        # Forgetting compares losses from before and after the resume.
+        "val": validation.identity if validation else {},
+        "rows": {name: sum(each.draws[at].rows for each in epochs) for at, name in enumerate(stage.drawn)},
+        **{setting: getattr(stage, setting) for setting in plain},
+    }
+
+
+def _as_scored(curriculum: OpenCurriculum, name: str) -> dict[str, Any]:
+    corpus, (seq_len, stage) = curriculum.corpora[name], curriculum.scoring[name]
+    validation = curriculum.splits[name]["val"]
+    needs_ends = stage.position_ids or corpus.packing == "best_fit"
+    return {
+        "val": validation.identity,
+        "val_tokens": corpus.val_tokens,
+        "seq_len": seq_len,
+        "packing": corpus.packing,
+        "position_ids": stage.position_ids,
+        **({"eos_id": validation.stream.eos_id} if needs_ends and validation.stream.needs_eos else {}),
+    }
 
 
 def _differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:

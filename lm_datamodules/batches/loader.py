@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lm_datamodules.batches.dataset import Batch, Batches
-from lm_datamodules.batches.identity import Identity, check_resumable
+from lm_datamodules.batches.identity import Identity, check_resumable, identity_of, resume
+from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.errors import LMDataWarning, ResumeError
 from lm_datamodules.sampling.batching import TrainingBatching
 
@@ -68,11 +69,17 @@ class TrainingLoader(Loader):
     """One epoch. `state_dict` and `load_state_dict` carry a plain loop's position across a restart."""
 
     def __init__(
-        self, batches: Batches, epoch: int, identity: Identity, num_workers: int, pin_memory: bool
+        self,
+        batches: Batches,
+        epoch: int,
+        identity: Identity,
+        num_workers: int,
+        pin_memory: bool,
+        curriculum: OpenCurriculum | None = None,
     ) -> None:
         super().__init__(batches, num_workers, pin_memory)
         self.epoch = epoch
-        self._identity = identity
+        self._identity, self._curriculum = identity, curriculum
         self._next_batch = self._batching.start
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
@@ -87,14 +94,23 @@ class TrainingLoader(Loader):
         return {"epoch": self.epoch, "row": row, "identity": self._identity}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make iteration start at a saved position, with any batch size and number of processes."""
+        """Make iteration start at a saved position, with any batch size and number of processes.
+
+        The loaders that the DataModule gives afterwards go on with the saved run's order too.
+        """
         if state["epoch"] != self.epoch:
             raise ResumeError(
                 f"This position is in epoch {state['epoch']}, but the loader serves epoch {self.epoch}. "
                 'Ask for train_dataloader(epoch=state["epoch"]).'
             )
-        check_resumable(state["identity"], self._identity)
-        self.batches.restart(replace(self._batching, first_row=state["row"]))
+        locate = self.batches.locate
+        if self._curriculum is None:  # The order can't be changed to the saved one.
+            check_resumable(state["identity"], self._identity, self._identity["order"]["version"])
+        else:
+            resume(self._curriculum, state["identity"])
+            locate = self._curriculum.order[self.epoch]
+            self._identity = identity_of(self._curriculum, self.epoch + 1)
+        self.batches.restart(replace(self._batching, first_row=state["row"]), locate)
         self._next_batch = self._batching.start
 
     @property

@@ -1,6 +1,7 @@
 """A curriculum as it will be run: its epochs, its step count, and the checks that need both."""
 
 import warnings
+from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -36,10 +37,8 @@ class Run:
         )
         self._steps = [self.batching(index).steps for index in range(self._distinct)]
         self._starts = list(accumulate(self._steps, initial=0))
-        self._stage_epochs: dict[str, range] = {}
-        for epoch in self.schedule.epochs:
-            first = self._stage_epochs.get(epoch.stage.name, [epoch.index])[0]
-            self._stage_epochs[epoch.stage.name] = range(first, epoch.index + 1)
+        for note in self.schedule.notes:
+            warnings.warn(note, LMDataWarning, stacklevel=1)
 
     def batching(self, epoch: int, first_row: int = 0) -> TrainingBatching:
         return self.curriculum.batching(self.schedule[epoch], self.settings, first_row)
@@ -48,6 +47,14 @@ class Run:
         if epoch <= self._distinct or not self.schedule.endless:
             return self._starts[min(epoch, self._distinct)]
         return self._starts[-1] + (epoch - self._distinct) * self._steps[-1]
+
+    @property
+    def most_epochs(self) -> int:
+        """All of them, or for an endless stage as many as int64 positions allow."""
+        return 2**62 // self.schedule[0].rows if self.schedule.endless else len(self.schedule.epochs)
+
+    def epoch_of(self, step: int) -> int:
+        return bisect_right(range(self.most_epochs), step, key=self.steps_before) - 1
 
     @property
     def total_steps(self) -> int | None:
@@ -73,8 +80,8 @@ class Run:
             step = global_step if total == self.max_steps else step
             return Progress(self.schedule.epochs[0].stage.name, step, total, step, total, False)
         present = self.schedule[epoch]
-        epochs = self._stage_epochs[present.stage.name]
-        first, stop = self._starts[epochs.start], self._starts[epochs.stop]
+        epochs = self.schedule.by_stage[present.stage.name]
+        first, stop = self._starts[epochs[0].index], self._starts[epochs[-1].index + 1]
         ended = epoch_done and present.ends_stage
         return Progress(present.stage.name, step, total, step - first, stop - first, ended)
 

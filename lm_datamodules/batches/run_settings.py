@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from lm_datamodules.errors import ConfigError
-from lm_datamodules.settings import check_count
+from lm_datamodules.values import check_count
 
 
 @dataclass(frozen=True, kw_only=True)

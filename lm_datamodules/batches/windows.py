@@ -35,9 +35,14 @@ class Windows:
         """On average, rounded up."""
         return 1 if self.packed is None else self.packed.spans_per_row
 
-    def spans(self, indexes: Ints) -> tuple[Ints, Ints, Ints]:
-        """The ranges of the stream that these windows hold: how many each has, their starts, their stops."""
+    @property
+    def step(self) -> int:
+        """The distance between the places of neighbouring windows. A place is a token, or a best-fit row."""
+        return self.stride if self.packed is None else 1
+
+    def spans(self, places: Ints) -> tuple[Ints, Ints, Ints]:
+        """The ranges of the stream in these windows: how many each has, their starts, their stops."""
         if self.packed is not None:
-            return self.packed.spans(indexes)
-        starts = indexes * self.stride
+            return self.packed.spans(places)
+        starts = np.minimum(places, self.stream.tokens - 1)
         return np.ones_like(starts), starts, np.minimum(starts + self.seq_len + 1, self.stream.tokens)

@@ -13,7 +13,8 @@ import lm_datamodules
 from lm_datamodules.base import BaseDataModule
 from lm_datamodules.errors import ConfigError
 
-_STAGE_OPTION = "--data.stages."
+# `--data.LIST.NAME.SETTING` overrides one entry of these lists.
+_NAMED_OPTIONS = ("--data.stages.", "--data.corpora.")
 # Without a `class_path`, `model` and `data` hold these classes' settings. They are arguments and not the
 # parser's defaults, because a default class would pass its own defaults on to the class that replaces it.
 _DEFAULT_CLASSES = ["--model=lm_models.GPTModule", "--data=lm_datamodules.CurriculumDataModule"]
@@ -49,7 +50,7 @@ def load_data(parser: ArgumentParser, args: Sequence[str]) -> tuple[BaseDataModu
 
 
 def parse(parser: ArgumentParser, args: Sequence[str], prefix: str = "") -> Namespace:
-    """Parse `args`, with shipped configs found by name and stages overridden by name."""
+    """Parse `args`, with shipped configs found by name and stages and corpora overridden by name."""
     args = [part for arg in args for part in _split_option(arg)]
     if not any(arg.startswith(("-c", "--config", "--data", "-h")) or "help" in arg for arg in args):
         raise ConfigError(f"Give a config with --config: a YAML file, or one of {', '.join(_shipped())}.")
@@ -57,8 +58,8 @@ def parse(parser: ArgumentParser, args: Sequence[str], prefix: str = "") -> Name
     for arg in remaining:
         if arg in ("-c", "--config"):
             plain += [arg, _find_config(next(remaining, ""))]
-        elif arg.startswith(_STAGE_OPTION) and not arg.startswith(f"{_STAGE_OPTION}help"):
-            overrides.append((arg.removeprefix(_STAGE_OPTION), next(remaining, None)))
+        elif arg.startswith(_NAMED_OPTIONS) and arg.split(".", 2)[2].partition("=")[0] != "help":
+            overrides.append((arg, next(remaining, None)))
         else:
             plain.append(arg)
     after_command = 1 if prefix else 0
@@ -69,7 +70,7 @@ def parse(parser: ArgumentParser, args: Sequence[str], prefix: str = "") -> Name
     config = parser.parse_args([arg for arg in plain if arg not in printing])
     data = _as_plain(config[f"{prefix}data"])
     for option, value in overrides:
-        _override_stage(data, option, value)
+        _override(data, option, value)
     # Emptied first, or the parser would merge the old stages into the new.
     config[f"{prefix}data"] = None
     update = {prefix.rstrip("."): {"data": data}} if prefix else {"data": data}
@@ -82,7 +83,7 @@ def parse(parser: ArgumentParser, args: Sequence[str], prefix: str = "") -> Name
 
 
 def _split_option(arg: str) -> list[str]:
-    return arg.split("=", 1) if arg.startswith(("--config=", _STAGE_OPTION)) else [arg]
+    return arg.split("=", 1) if arg.startswith(("--config=", *_NAMED_OPTIONS)) else [arg]
 
 
 def _shipped() -> dict[str, Path]:
@@ -109,28 +110,31 @@ def _as_plain(value: Any) -> Any:
     return [_as_plain(item) for item in value] if isinstance(value, list) else value
 
 
-def _override_stage(data: dict[str, Any], option: str, text: str | None) -> None:
-    stages = {stage["init_args"].get("name"): stage for stage in data["init_args"].get("stages") or [data]}
-    name, *path = option.split(".")
-    if name not in stages or not path or text is None:
-        raise ConfigError(
-            f"Can't apply {_STAGE_OPTION}{option}. Write {_STAGE_OPTION}NAME.SETTING VALUE, where NAME is "
-            f"one of {', '.join(map(str, stages))}."
+def _override(data: dict[str, Any], option: str, text: str | None) -> None:
+    _, listed, name, *path = option.split(".")
+    entries = data["init_args"].get(listed) or ([data] if listed == "stages" else [])
+    named = {entry["init_args"].get("name"): entry for entry in entries}
+    if name not in named or not path or text is None:
+        choice = (
+            f"where NAME is one of {', '.join(map(str, named))}"
+            if named
+            else f"but this config has no {listed}"
         )
+        raise ConfigError(f"Can't apply {option}. Write --data.{listed}.NAME.SETTING VALUE, {choice}.")
     try:
         value = yaml.safe_load(text)
     except yaml.YAMLError:
         value = text  # A glob such as *.txt isn't YAML.
-    holder = stages[name]
+    holder = named[name]
     for key in path[:-1]:
         settings = _settings_of(holder, key)
         holder = settings[key] = settings.get(key) or {}
         if not isinstance(holder, dict):
-            raise ConfigError(f"Can't apply {_STAGE_OPTION}{option}: `{key}` has no settings of its own.")
+            raise ConfigError(f"Can't apply {option}: `{key}` has no settings of its own.")
     settings = _settings_of(holder, path[-1])
     if settings is not holder and path[-1] not in settings:
         known = get_close_matches(path[-1], settings) or list(settings)
-        raise ConfigError(f"Can't apply {_STAGE_OPTION}{option}: no such setting. Try {', '.join(known)}.")
+        raise ConfigError(f"Can't apply {option}: no such setting. Try {', '.join(known)}.")
     settings[path[-1]] = text if text == "-" else value
 
 

@@ -1,4 +1,4 @@
-"""`export`: write each stage's tokens in another trainer's format."""
+"""`export`: write each corpus's tokens in another trainer's format."""
 
 from pathlib import Path
 
@@ -39,4 +39,4 @@ def main(args: list[str]) -> None:
         drop_loss_mask=config.drop_loss_mask,
     )
     rows = [[each.stage, each.split, f"{each.tokens:,}", each.dtype, output / each.path] for each in written]
-    print(format_table([["stage", "split", "tokens", "dtype", "path"], *rows], left=(0, 1, 3, 4)))
+    print(format_table([["corpus", "split", "tokens", "dtype", "path"], *rows], left=(0, 1, 3, 4)))

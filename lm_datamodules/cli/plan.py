@@ -1,12 +1,16 @@
 """`plan`: show what a config will train on. `inspect` reads its config the same way."""
 
 import logging
+import os
+import pickle
 import sys
+import warnings
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
+import torch
 from jsonargparse import ArgumentParser, Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.accelerators import AcceleratorRegistry
@@ -14,11 +18,15 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lm_datamodules.analysis.plan import make_plan
+from lm_datamodules.analysis.plan_run import ensure_open
 from lm_datamodules.base import BaseDataModule
+from lm_datamodules.batches.identity import resume
+from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.batches.run_settings import RunSettings, batch_limit
 from lm_datamodules.cli import COMMANDS
 from lm_datamodules.cli.config import config_parser, load_data
-from lm_datamodules.errors import ConfigError
+from lm_datamodules.errors import ConfigError, LMDataWarning, ResumeError
+from lm_datamodules.trainer.callback import CHECKPOINT_KEY
 from lm_datamodules.trainer.settings import accumulation_of
 
 # In the order in which a Trainer tries them.
@@ -44,7 +52,21 @@ def run_parser(command: str) -> ArgumentParser:
 def load_run(parser: ArgumentParser, args: list[str]) -> tuple[BaseDataModule, RunSettings, Namespace]:
     with redirect_stdout(sys.stderr) if "--json" in args else nullcontext():
         data, config = load_data(parser, args)
-    return data, _read_trainer(config.trainer, config.devices, data.num_epochs), config
+    settings = _read_trainer(config.trainer, config.devices, data.num_epochs)
+    if config.ckpt_path is not None and os.path.isfile(config.ckpt_path):
+        with redirect_stdout(sys.stderr):
+            _follow(config.ckpt_path, ensure_open(data))
+    return data, settings, config
+
+
+def _follow(path: str, curriculum: OpenCurriculum) -> None:
+    """A run that began with an earlier release, or with other later stages, has an order of its own."""
+    try:
+        saved = torch.load(path, "cpu", weights_only=True, mmap=True)[CHECKPOINT_KEY]["identity"]
+        resume(curriculum, saved)
+    except (ResumeError, KeyError, RuntimeError, pickle.UnpicklingError) as error:
+        cause = error if isinstance(error, ResumeError) else "It isn't a checkpoint with a data position."
+        warnings.warn(f"This is a new run's order, not that of {path}. {cause}", LMDataWarning, stacklevel=1)
 
 
 def show(text: str) -> None:

@@ -23,7 +23,7 @@ def main(args: list[str]) -> None:
         return
     data.prepare_data(refresh=config.refresh)
     data.setup("validate")
-    rows: list[list[object]] = [["stage", "split", "tokens", "documents", "store"]]
+    rows: list[list[object]] = [["corpus", "split", "tokens", "documents", "store"]]
     for name, splits in data.opened.splits.items():
         for split_name, split in splits.items():
             store = split.store

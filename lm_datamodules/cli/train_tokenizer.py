@@ -6,7 +6,7 @@ from pathlib import Path
 from lm_datamodules.base import BaseDataModule
 from lm_datamodules.cli import COMMANDS
 from lm_datamodules.cli.config import config_parser, load_data
-from lm_datamodules.errors import naming_stage, printable
+from lm_datamodules.errors import naming, printable
 from lm_datamodules.store.corpus import CorpusSupplies
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.tokenization import load_tokenizer
@@ -26,8 +26,8 @@ def main(args: list[str]) -> None:
 def _training_texts(data: BaseDataModule) -> Iterator[str]:
     # The config's own tokenizer may be the one still to be trained.
     tokenizer, cache = load_tokenizer("bytes"), Cache(data.shared.cache_dir)
-    trained = {name for settings, _ in data.declared() if settings.seq_lens for name in settings.shares}
+    trained = {name for stage in data.stage_settings() if stage.seq_lens for name in stage.drawn}
     for settings, sources in data.declared():
         if settings.name in trained:
-            with naming_stage(settings.name):
+            with naming(settings.label):
                 yield from CorpusSupplies(settings, sources, tokenizer, cache).training_texts()

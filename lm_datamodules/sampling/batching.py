@@ -59,6 +59,9 @@ class TrainingBatching:
         """The first row of global batch `batch`, which is also the count of rows behind it."""
         return min(self.rows, self.first_row + max(0, batch - self._behind) * self.global_batch)
 
+    def first_row_of_step(self, batch: int) -> int:
+        return self.row_at(batch - batch % self.accumulation)
+
     def spans(self, batches: NDArray[np.int64], rank: int) -> Spans:
         """The first row and the end of `rank`'s slice of each batch."""
         firsts = self.first_row + (batches - self._behind) * self.global_batch

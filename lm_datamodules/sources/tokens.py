@@ -26,6 +26,7 @@ from lm_datamodules.token_files.fetching import Servers
 from lm_datamodules.token_files.finding import companions, find, suffix_of
 from lm_datamodules.token_files.formats import SUFFIXES, read_header
 from lm_datamodules.token_files.header import FileGroup, Header
+from lm_datamodules.values import TokenCount, token_count
 
 __all__ = ["RandomTokenSource", "TokenArraySource", "TokenFileSource", "TokenSource", "is_token_path"]
 
@@ -220,16 +221,14 @@ class RandomTokenSource(TokenSource):
     are written to the cache once.
 
     Args:
-        tokens: How many ids.
+        tokens: How many ids, such as 10000 or "2M".
         seed: Which ids. More `tokens` with the same seed continue the same run.
     """
 
-    def __init__(self, *, tokens: int, seed: int = 0) -> None:
-        if isinstance(tokens, bool) or not isinstance(tokens, int | np.integer) or tokens < 1:
-            raise ConfigError(f"tokens must be a whole number of at least 1, not {tokens!r}.")
+    def __init__(self, *, tokens: TokenCount, seed: int = 0) -> None:
         if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 1 << 64:
             raise ConfigError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r}.")
-        self.tokens = int(tokens)
+        self.tokens = token_count("tokens", tokens)
         self.seed = int(seed)
 
     def identity(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from lm_datamodules.sources import Source
 from lm_datamodules.store.folders import Folder, drop_set_aside
 from lm_datamodules.store.manifest import Manifest, Need, chain, load_manifest
 from lm_datamodules.store.parts import Holdout, decide_holdout
-from lm_datamodules.store.piece import Encoder, Order, PieceJob, build_piece
+from lm_datamodules.store.piece import Encoder, PieceJob, Request, build_piece
 from lm_datamodules.store.shard import Shard
 
 # Every submitted piece carries a copy of the tokenizer, which the executor holds until the piece is done.
@@ -119,12 +119,12 @@ class _Build:
         self.shards = self.manifest.survey(folder)
         self.has_tokens = False
 
-    def order(self, piece: int) -> Order | None:
+    def request(self, piece: int) -> Request | None:
         """What `piece` still has to give. Unfinished earlier pieces count as empty, so it may be too much."""
         run = chain(self.shards[piece])
         if self.need.met or self.need.after(run).met or (run and run[-1].last):
             return None
-        return Order(self.folder, self.need, self.shards[piece], opens_store=not self.has_tokens)
+        return Request(self.folder, self.need, self.shards[piece], opens_store=not self.has_tokens)
 
     def count(self, piece: int, written: list[Shard]) -> None:
         self.shards[piece] = self.shards[piece] + written
@@ -212,9 +212,11 @@ class _Jobs:
         for piece, reader in enumerate(self.readers):
             if self._met:
                 return
-            orders = {side: order for side, each in self.builds.items() if (order := each.order(piece))}
-            job = PieceJob(reader, piece, pieces, self.encoder, self.holdout, self.skip_errors, orders)
-            yield piece, job if orders else None
+            requests = {
+                side: request for side, each in self.builds.items() if (request := each.request(piece))
+            }
+            job = PieceJob(reader, piece, pieces, self.encoder, self.holdout, self.skip_errors, requests)
+            yield piece, job if requests else None
 
     def _count(self, piece: int, written: dict[str, list[Shard]]) -> None:
         for side, each in self.builds.items():

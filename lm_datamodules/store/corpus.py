@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from lm_datamodules.errors import ConfigError, SourceError, naming_stage
+from lm_datamodules.errors import ConfigError, SourceError, naming
 from lm_datamodules.files.memo import Memo
-from lm_datamodules.settings import StageSettings
+from lm_datamodules.settings import CorpusSettings
 from lm_datamodules.sources.convert import as_source
 from lm_datamodules.sources.kinds import is_token_path
 from lm_datamodules.sources.tokens import TokenFileSource, TokenSource
@@ -20,13 +20,16 @@ from lm_datamodules.store.supply import Split, SplitName, Supply, Terms
 from lm_datamodules.store.text import TextSupply
 from lm_datamodules.tokenization.base import Tokenizer
 
+# A corpus's settings, and its sources by split.
+Declared = tuple[CorpusSettings, dict[SplitName, Any]]
+
 
 class CorpusSupplies:
     """`given` holds the corpus's `source`, `val_source` and `test_source` by split, where they are set."""
 
     def __init__(
         self,
-        settings: StageSettings,
+        settings: CorpusSettings,
         given: dict[SplitName, Any],
         tokenizer: Tokenizer,
         cache: Cache,
@@ -37,7 +40,7 @@ class CorpusSupplies:
 
     def pins(self) -> dict[SplitName, Any]:
         """What other ranks must adopt to see the same data."""
-        with naming_stage(self.settings.name):
+        with naming(self.settings.label):
             return {split: supply.pin() for split, supply in self.given.items()}
 
     def adopt(self, pins: dict[SplitName, Any]) -> None:
@@ -74,7 +77,11 @@ class CorpusSupplies:
         supplies = dict(self.given)
         split: Literal["val", "test"]
         for split in ("val", "test"):
-            if split not in supplies and (own := self.given["train"].own_split(split)):
+            if (
+                split not in supplies
+                and "train" in supplies
+                and (own := self.given["train"].own_split(split))
+            ):
                 supplies[split] = own
         return supplies
 
@@ -83,13 +90,17 @@ class CorpusSupplies:
         return Terms(split, fraction, self.settings, self._tokenizer, self._cache)
 
 
-def check_given(setting: str, value: object) -> None:
-    """Refuse, without I/O, what can't be a source."""
-    if not isinstance(value, TokenSource):
-        try:
-            as_source(value)
-        except ConfigError as error:
-            raise ConfigError(f"`{setting}`: {error}") from None
+def checked_sources(source: object, val_source: object, test_source: object) -> dict[SplitName, Any]:
+    """Those that are set, by split. It refuses, without I/O, what can't be a source."""
+    given: dict[SplitName, Any] = {"train": source, "val": val_source, "test": test_source}
+    for split, value in given.items():
+        if value is not None and not isinstance(value, TokenSource):
+            try:
+                as_source(value)
+            except ConfigError as error:
+                setting = "source" if split == "train" else f"{split}_source"
+                raise ConfigError(f"`{setting}`: {error}") from None
+    return {split: value for split, value in given.items() if value is not None}
 
 
 def _supply_of(value: Any, cache: Cache, refresh: bool) -> Supply:

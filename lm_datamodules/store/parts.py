@@ -16,9 +16,9 @@ import xxhash
 
 from lm_datamodules.documents import Chat, Document, LongText, PieceReader, Skipped
 from lm_datamodules.errors import BadRecordError, SourceError
-from lm_datamodules.settings import exact
 from lm_datamodules.sources.formats.streams import count_newlines
 from lm_datamodules.tokenization import Tokenizer, UnencodableText
+from lm_datamodules.values import exact
 
 LONG_DOCUMENT = 65_536
 TRAIN, VAL = "train", "val"

@@ -84,7 +84,7 @@ class Encoder:
 
 
 @dataclass(frozen=True)
-class Order:
+class Request:
     """What one store wants of a piece: `need` from the piece's start, given the shards it already has.
 
     `opens_store` says that no earlier piece has a document for this store.
@@ -104,16 +104,18 @@ class PieceJob:
     encoder: Encoder
     holdout: Holdout
     skip_errors: bool
-    orders: dict[str, Order]
+    requests: dict[str, Request]
 
 
 def build_piece(job: PieceJob, report: Callable[[int], object] | None = None) -> dict[str, list[Shard]]:
-    """Read the piece until every order is met. Returns each side's new shards, and reports token counts."""
+    """Read the piece until every request is met. Returns each side's new shards, and reports token counts."""
     skipped: Counter[str] = Counter()
     with ExitStack() as stack:
         pool = ThreadPoolExecutor(_ENCODERS, thread_name_prefix="lm-encoder")
         stack.callback(pool.shutdown, cancel_futures=True)
-        writers = {side: _Writer(job, order, pool, skipped, report) for side, order in job.orders.items()}
+        writers = {
+            side: _Writer(job, request, pool, skipped, report) for side, request in job.requests.items()
+        }
         for writer in writers.values():
             stack.callback(writer.discard)
         documents = checked_documents(job.reader, job.encoder.tokenizer, job.skip_errors)
@@ -138,14 +140,15 @@ class _Writer:
     def __init__(
         self,
         job: PieceJob,
-        order: Order,
+        request: Request,
         pool: ThreadPoolExecutor,
         skipped: Counter[str],
         report: Callable[[int], object] | None,
     ) -> None:
-        self._job, self._order, self._pool, self._skipped, self._report = job, order, pool, skipped, report
+        self._job, self._request, self._pool = job, request, pool
+        self._skipped, self._report = skipped, report
         self.written: list[Shard] = []
-        self._need = order.need
+        self._need = request.need
         self._seen = 0
         self._batch: list[Part] = []
         self._batch_size = 0
@@ -176,7 +179,7 @@ class _Writer:
 
     def start_encoding(self) -> None:
         if self._batch:
-            opens_store = self._order.opens_store and self._seen == len(self._batch)
+            opens_store = self._request.opens_store and self._seen == len(self._batch)
             self._encoding.append(self._pool.submit(self._job.encoder.encode, self._batch, opens_store))
             self._batch, self._batch_size = [], 0
 
@@ -198,11 +201,11 @@ class _Writer:
             self._file.discard()
 
     def _pass_existing(self) -> None:
-        run = chain(self._order.existing, self._seen)
+        run = chain(self._request.existing, self._seen)
         self._start = run[-1].stop if run else self._seen
         self._finished = bool(run) and run[-1].last
         self._need = self._need.after(run)
-        later = [shard.start for shard in self._order.existing if shard.start > self._start]
+        later = [shard.start for shard in self._request.existing if shard.start > self._start]
         self._next_existing = min(later, default=None)
         self._counting = self._need.documents is not None
         self._set_batch_limit()
@@ -227,7 +230,7 @@ class _Writer:
 
     def _open_file(self) -> ShardFile:
         if self._file is None:
-            self._file = ShardFile(self._order.folder, self._job.encoder.dtype)
+            self._file = ShardFile(self._request.folder, self._job.encoder.dtype)
         return self._file
 
 

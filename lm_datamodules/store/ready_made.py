@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from lm_datamodules.errors import ConfigError, LMDataWarning, StoreError
-from lm_datamodules.settings import exact
 from lm_datamodules.sources.tokens import TokenSource
 from lm_datamodules.store.folders import LocalFolder
 from lm_datamodules.store.manifest import Need, load_manifest
 from lm_datamodules.store.reader import Store
 from lm_datamodules.store.supply import Split, SplitName, Supply, Terms
 from lm_datamodules.token_files.stream import TokenStream
+from lm_datamodules.values import exact
 
 
 @dataclass(frozen=True)

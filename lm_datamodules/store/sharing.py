@@ -1,46 +1,51 @@
-"""Stages that share a source must hold out the same text, or one trains on the other's validation set."""
+"""Corpora that share a source must hold out the same text, or one trains on the other's validation set."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from itertools import permutations, product
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from itertools import permutations
 
 import numpy as np
 
-from lm_datamodules.errors import ConfigError, LMDataWarning, naming_stage
+from lm_datamodules.errors import ConfigError, LMDataWarning, naming
+from lm_datamodules.files.memo import digest
 from lm_datamodules.store.corpus import CorpusSupplies
 from lm_datamodules.store.supply import Split, SplitName
 
 
 def check_shared_rules(corpora: Sequence[CorpusSupplies]) -> None:
     """Before anything is tokenized: the same `val_fraction`, of the same documents or token files."""
-    for one, other in _sharing_pairs(corpora):
-        names = f"Stages '{one.settings.name}' and '{other.settings.name}' share a source"
-        if one.val_fraction != other.val_fraction:
-            raise ConfigError(
-                f"{names} but hold out {one.val_fraction:g} and {other.val_fraction:g} of it, so one would "
-                "train on the other's validation text. Give both the same `val_fraction`, or a `val_source`."
-            )
-        if one.val_fraction and (clash := one.given["train"].holdout_clash(other.given["train"])):
-            raise ConfigError(f"{names} {clash}")
-
-
-def warn_of_trained_evaluation_files(corpora: Sequence[CorpusSupplies]) -> None:
-    """Compares whole files, which costs nothing. `plan` compares documents."""
-    for scored, trained in product(corpora, repeat=2):
-        training = trained.given["train"]
-        for split, source in scored.given.items():
-            if (
-                split != "train"
-                and source.is_whole
-                and training.is_whole
-                and source.contents() & training.contents()
-            ):
-                warnings.warn(
-                    f"The `{split}_source` of stage '{scored.settings.name}' is also in the `source` of "
-                    f"stage '{trained.settings.name}', so it may score training text.",
-                    LMDataWarning,
-                    stacklevel=1,
+    for one, *others in _sharing(corpora):
+        for other in others:
+            nouns = "Stages" if one.settings.noun == other.settings.noun == "stage" else "Corpora"
+            names = f"{nouns} '{one.settings.name}' and '{other.settings.name}' share a source"
+            if one.val_fraction != other.val_fraction:
+                raise ConfigError(
+                    f"{names} but hold out {one.val_fraction:g} and {other.val_fraction:g} of it, so one "
+                    "would train on the other's validation text. Give both the same `val_fraction`, or a "
+                    "`val_source`."
                 )
+            if one.val_fraction and (clash := one.given["train"].holdout_clash(other.given["train"])):
+                raise ConfigError(f"{names} {clash}")
+
+
+def warn_of_trained_evaluation_files(corpora: Sequence[CorpusSupplies], trained: Collection[str]) -> None:
+    """Compares whole files, which costs nothing. `plan` compares documents."""
+    scored = [
+        (each, of) for each in corpora for of, given in each.given.items() if of != "train" and given.is_whole
+    ]
+    training = [each for each in corpora if each.settings.name in trained and each.given["train"].is_whole]
+    holders = _holders(training) if scored else {}
+    for corpus, split in scored:
+        found = {each for content in corpus.given[split].contents() for each in holders.get(content, ())}
+        for other in sorted(found, key=training.index):
+            one, two = (f"{each.settings.noun} '{each.settings.name}'" for each in (corpus, other))
+            warnings.warn(
+                f"The `{split}_source` of {one} is also in the `source` of {two}, so it may score training "
+                "text.",
+                LMDataWarning,
+                stacklevel=1,
+            )
 
 
 def check_tiny_holdouts(
@@ -50,7 +55,13 @@ def check_tiny_holdouts(
 
     That one holds out its lowest-hash text instead, and the larger one may train on that text.
     """
-    for one, other in _sharing_pairs(corpora):
+    pairs: list[tuple[CorpusSupplies, ...]] = []
+    for group in _sharing(corpora):
+        distinct = {
+            digest([each.identity for each in splits[c.settings.name].values()]): c for c in reversed(group)
+        }
+        pairs += permutations(reversed(distinct.values()), 2)
+    for one, other in pairs:
         tiny, large = (splits[corpus.settings.name]["train"].store for corpus in (one, other))
         if tiny is None or large is None or (lowest := tiny.manifest.holdout["lowest"]) is None:
             continue
@@ -65,16 +76,26 @@ def check_tiny_holdouts(
         else:
             continue
         raise ConfigError(
-            f"Stage '{one.settings.name}' is too small for `val_fraction` to split, and stage "
+            f"{one.settings.label} is too small for `val_fraction` to split, and {other.settings.noun} "
             f"'{other.settings.name}' {clash}. Change `val_fraction` for both, or give both a `val_source`."
         )
 
 
-def _sharing_pairs(corpora: Sequence[CorpusSupplies]) -> list[tuple[CorpusSupplies, CorpusSupplies]]:
-    if len(corpora) == 1:
+def _sharing(corpora: Sequence[CorpusSupplies]) -> list[tuple[CorpusSupplies, ...]]:
+    """The groups of corpora that have some file or other content in common."""
+    with_source = [corpus for corpus in corpora if "train" in corpus.given]
+    if len(with_source) < 2:
         return []
-    contents = {}
+    groups = dict.fromkeys(tuple(group) for group in _holders(with_source).values() if len(group) > 1)
+    # In the config's order, so that every rank reports the same clash.
+    places = {corpus: number for number, corpus in enumerate(with_source)}
+    return sorted(groups, key=lambda group: [places[corpus] for corpus in group])
+
+
+def _holders(corpora: Sequence[CorpusSupplies]) -> dict[str, list[CorpusSupplies]]:
+    holders = defaultdict(list)
     for corpus in corpora:
-        with naming_stage(corpus.settings.name):
-            contents[corpus] = corpus.given["train"].contents()
-    return [(one, other) for one, other in permutations(corpora, 2) if contents[one] & contents[other]]
+        with naming(corpus.settings.label):
+            for content in corpus.given["train"].contents():
+                holders[content].append(corpus)
+    return holders

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lm_datamodules.errors import ConfigError
-from lm_datamodules.settings import StageSettings
+from lm_datamodules.settings import CorpusSettings
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.store.reader import Store
 from lm_datamodules.token_files.stream import TokenStream
@@ -51,7 +51,7 @@ class Terms:
 
     split: SplitName
     val_fraction: float
-    settings: StageSettings
+    settings: CorpusSettings
     tokenizer: Tokenizer
     cache: Cache
 
@@ -103,4 +103,4 @@ class Supply(ABC):
         """Take on rank 0's `pin()`."""
 
     def training_texts(self, terms: Terms) -> Iterator[str]:
-        raise ConfigError("its source is ready-made tokens, which have no text. Leave the stage out.")
+        raise ConfigError("its source is ready-made tokens, which have no text. Leave it out.")

@@ -39,7 +39,7 @@ class TextSupply(Supply):
             if isinstance(folder, RemoteFolder) and local_copy and not is_ready(mirror, target.need):
                 fetch(folder, mirror, target.need)
         if manifest := load_manifest(cache.stores / targets[TRAIN].key):
-            self._report(manifest, name)
+            self._report(manifest, terms.settings.label)
 
     def open(self, terms: Terms) -> dict[SplitName, Split]:
         splits: dict[SplitName, Split] = {}
@@ -134,27 +134,27 @@ class TextSupply(Supply):
             VAL: target("val", val_fraction=terms.val_fraction, side=VAL),
         }
 
-    def _report(self, manifest: Manifest, name: str) -> None:
+    def _report(self, manifest: Manifest, label: str) -> None:
         source, present = self.source, qualified_name(type(self.source))
         if (
             "class" in manifest.recipe["source"]
             and (maker := manifest.about.get("class", present)) != present
         ):
             logger.warning(
-                "Stage '%s': %s takes the tokens that %s stored under the same name and fingerprint. If it "
+                "%s: %s takes the tokens that %s stored under the same name and fingerprint. If it "
                 "gives other text, change its fingerprint",
-                *(name, present, maker),
+                *(label, present, maker),
             )
         if skipped := manifest.skipped:
             counts = ", ".join(f"{count:,} ({reason})" for reason, count in skipped.most_common())
-            logger.warning("Stage '%s': records skipped in %s: %s", name, source.describe(), counts)
+            logger.warning("%s: records skipped in %s: %s", label, source.describe(), counts)
         if manifest.holdout["lowest"] is not None:
             held_out = (
                 "the end of its one text" if manifest.holdout["tail"] else "one text and its duplicates"
             )
             logger.warning(
-                "Stage '%s': %s is too small for `val_fraction` to split, so %s is held out",
-                *(name, source.describe(), held_out),
+                "%s: %s is too small for `val_fraction` to split, so %s is held out",
+                *(label, source.describe(), held_out),
             )
 
 

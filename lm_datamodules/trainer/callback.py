@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from lm_datamodules.batches.identity import Identity, check_resumable
+from lm_datamodules.batches.identity import Identity, identity_of, resume
 from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.batches.run import checked_run
 from lm_datamodules.errors import LMDataError, ResumeError
@@ -21,13 +21,13 @@ from lm_datamodules.files.names import is_url
 from lm_datamodules.history import History
 from lm_datamodules.metrics import CurriculumMetrics
 from lm_datamodules.trainer import internals
-from lm_datamodules.trainer.chronicle import Chronicle, comparable_losses
+from lm_datamodules.trainer.chronicle import Baselines, Chronicle
 from lm_datamodules.trainer.generators import Generators
 from lm_datamodules.trainer.position import Cursor, Position
 from lm_datamodules.trainer.settings import settings_of
 
 CHECKPOINT_KEY = "lm_datamodules"
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 
 
 class CurriculumCallback(Callback):
@@ -41,7 +41,7 @@ class CurriculumCallback(Callback):
         self._folder: Path | None = None
         self._to_resume: Identity | None = None  # What the run had seen, where this fit goes on from it.
         self._saved_metrics: dict[str, Tensor] = {}
-        self._evaluated_losses: dict[str, float] | None = None
+        self._evaluated: Baselines | None = None
 
     @classmethod
     def of(cls, trainer: Trainer, curriculum: OpenCurriculum) -> "CurriculumCallback":
@@ -58,16 +58,16 @@ class CurriculumCallback(Callback):
         position = Position()
         if hasattr(self, "cursor"):  # A second fit with this Trainer is a resume without a file.
             position = self.cursor.position
-            self._to_resume = self.cursor.run.curriculum.identity(position.epochs_begun)
-        self.cursor, self._evaluated_losses = Cursor(run, position), None
+            self._to_resume = identity_of(self.cursor.run.curriculum, position.epochs_begun)
+        self.cursor, self._evaluated = Cursor(run, position), None
         self._epoch_limit.lower(trainer, epochs)
         trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
-    def stage_end_losses(self) -> dict[str, float]:
+    def baselines(self) -> Baselines:
         """What forgetting is measured from: the checkpoint being scored, else this Trainer's own fit."""
-        if self._evaluated_losses is None:
-            return self.chronicle.history.stage_end_losses()
-        return self._evaluated_losses
+        if self._evaluated is None and hasattr(self, "cursor"):
+            return Baselines.of(self.chronicle.history, self.cursor.position.step, self.curriculum)
+        return self._evaluated or Baselines({}, {})
 
     @property
     def stopped_together(self) -> bool:
@@ -90,7 +90,7 @@ class CurriculumCallback(Callback):
                     "This checkpoint holds no data position, so resuming would repeat or skip batches. It "
                     "wasn't trained with these DataModules: load its weights and start a new run instead."
                 )
-            self._evaluated_losses = {}
+            self._evaluated = Baselines({}, {})
             return
         if saved["format"] > CHECKPOINT_FORMAT:
             raise ResumeError(
@@ -99,7 +99,8 @@ class CurriculumCallback(Callback):
             )
         history = History.from_dict(saved["history"])
         if not fitting:
-            self._evaluated_losses = comparable_losses(history, saved["identity"], self.curriculum)
+            baselines = Baselines.of(history, saved["position"]["step"], self.curriculum)
+            self._evaluated = baselines.comparable(saved["identity"], self.curriculum)
             return
         self.cursor.position = Position(**saved["position"])
         self.chronicle = Chronicle(history, self.cursor.position.row)
@@ -119,7 +120,7 @@ class CurriculumCallback(Callback):
         checkpoint[CHECKPOINT_KEY] = {
             "format": CHECKPOINT_FORMAT,
             "position": asdict(cursor.position),
-            "identity": cursor.run.curriculum.identity(cursor.position.epochs_begun),
+            "identity": identity_of(cursor.run.curriculum, cursor.position.epochs_begun),
             "history": self.chronicle.history.to_dict(),
             "metrics": {key: value.cpu() for key, value in trainer.callback_metrics.items()},
             # After any exception but SIGTERM, the other ranks may never answer.
@@ -206,7 +207,8 @@ class CurriculumCallback(Callback):
 
     def _rewind(self, loops: dict[str, Any]) -> None:
         if self._to_resume is not None:
-            check_resumable(self._to_resume, self.curriculum.identity())
+            resume(self.curriculum, self._to_resume)
+            self.chronicle.drop_changed_sets(self._to_resume, self.curriculum)
         self.cursor.rewind(loops)
         self._generators.end_step()
         self.chronicle.catch_up(self.cursor)

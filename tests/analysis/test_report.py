@@ -229,7 +229,7 @@ def test_seeds_scored_at_different_points_are_interpolated_but_never_extended():
 
 def test_the_figure_shows_mean_range_and_bands():
     drawn = panels(f"x={save('p')}", f"x={save('q', history(offset=0.2))}")
-    assert list(drawn) == ["a: validation", "b: validation", "a: forgetting"]
+    assert list(drawn) == ["a: validation", "b: validation", "a: forgetting", "Mix"]
     axes = drawn["a: validation"]
     [mean] = [line for line in axes.lines if len(line.get_xdata()) == 8]
     assert mean.get_xdata().tolist() == list(range(250, 2001, 250))

@@ -67,7 +67,9 @@ def test_every_kind_of_source_keeps_its_keys_and_batches(source, request):
 
 @pytest.mark.parametrize("name", frozen("curricula"))
 def test_a_curriculum_keeps_its_batches(name):
-    assert cases.served(cases.curriculum(name)) == frozen("curricula")[name]
+    expected = frozen("curricula")[name]
+    assert cases.served(cases.curriculum(name, order_version=1)) == expected
+    assert (cases.served(cases.curriculum(name)) == expected) == (name not in cases.REPEATING)
 
 
 @pytest.mark.parametrize("name", frozen("runs"))

@@ -143,9 +143,9 @@ def set_up(folder, shard_tokens):
     path, shards = inflate(folder, shard_tokens)
     data = ready(stage(folder))
     steps = [0, data.total_steps * 5 // 7, data.total_steps - 1]
-    _, windows = data.opened.schedule[0].locate(np.array(steps) * BATCH_SIZE)
-    for token, window in enumerate(windows.tolist(), 1):
-        plant(path, shards, window * SEQ_LEN, token)
+    _, places = data.opened.order[0](np.array(steps) * BATCH_SIZE)
+    for token, place in enumerate(places.tolist(), 1):
+        plant(path, shards, place, token)
     tokens = data.opened.splits["huge"]["train"].stream.tokens
     (folder / "planted.json").write_text(
         json.dumps({"tokens": tokens, "shards": len(shards), "steps": steps})

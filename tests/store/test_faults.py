@@ -209,8 +209,8 @@ def test_workers_that_write_to_another_disk_are_noticed(source, tmp_path):
     class Elsewhere(ThreadPoolExecutor):
         def submit(self, function, job):
             own_disk = LocalFolder(tmp_path / "worker")
-            orders = {side: replace(order, folder=own_disk) for side, order in job.orders.items()}
-            return super().submit(function, replace(job, orders=orders))
+            requests = {side: replace(request, folder=own_disk) for side, request in job.requests.items()}
+            return super().submit(function, replace(job, requests=requests))
 
     with Elsewhere(1) as pool, pytest.raises(StoreError, match="must see the same `cache_dir`"):
         corpus(source, val_fraction=0).prepare(pool)

@@ -3,7 +3,7 @@
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lm_models import GPTModule
 
-from lm_datamodules import CurriculumDataModule, StageDataModule
+from lm_datamodules import Corpus, CurriculumDataModule, StageDataModule
 from tests.support.data import documents, write_jsonl
 
 
@@ -48,6 +48,23 @@ def three_stages(folder, batch_size=2, replay=True, every=(), a=(), b=(), c=(), 
         own |= {"name": name, "source": str(folder / f"{name.upper()}.jsonl")}
         built.append(StageDataModule(**common | own | dict(every) | dict(changes)))
     return CurriculumDataModule(stages=built, **{"tokenizer": "bytes"} | shared)
+
+
+def recipe(folder, batch_size=2, every=(), corpus=(), **shared):
+    """Epochs of 18, 12 and 12 rows over `write_corpora`: a length warm-up, then a ramp under a cap."""
+    common = {"val_fraction": 0.1, "val_docs": 2, "val_batch_size": 16} | dict(corpus)
+    corpora = [
+        Corpus(name=name, source=str(folder / f"{name.upper()}.jsonl"), max_passes=cap, **common)
+        for name, cap in (("a", None), ("b", 0.05), ("c", None))
+    ]
+    stable = {"seq_len": 16, "tokens_per_epoch": 288, "warmup_seq_len": 4, "warmup_tokens": 192}
+    decay = {"seq_len": 24, "tokens_per_epoch": 288, "epochs": 2}
+    every = {"batch_size": batch_size, **dict(every)}
+    stages = [
+        StageDataModule(name="stable", mix={"a": 70, "b": 20, "c": 10}, **stable | every),
+        StageDataModule(name="decay", mix={"a": [70, 10], "b": 40, "c": [10, 70]}, **decay | every),
+    ]
+    return CurriculumDataModule(corpora=corpora, stages=stages, **{"tokenizer": "bytes"} | shared)
 
 
 class Recorder(Callback):

@@ -165,7 +165,7 @@ class _Gathered:
         return LongText(partial(rereader.text, self.trimmed_start, stop, "")), origin, self.trimmed_line
 
 
-class _Reading:
+class _OpenStream:
     def __init__(self, blocks: Blocks) -> None:
         self.blocks, self.offset, self.block = blocks, 0, b""
 
@@ -179,7 +179,7 @@ class _Rereader:
 
     def __init__(self, reopen: Callable[[], Blocks], origin: str) -> None:
         self._reopen, self._origin = reopen, origin
-        self._idle: list[_Reading] = []
+        self._idle: list[_OpenStream] = []
 
     def text(self, start: int, stop: int, ending: str) -> Iterator[str]:
         yield from codecs.iterdecode(self._bytes(start, stop), "utf-8")
@@ -192,7 +192,7 @@ class _Rereader:
             reading = max(behind, key=lambda reading: reading.offset)
             self._idle.remove(reading)
         else:
-            reading = _Reading(self._reopen())
+            reading = _OpenStream(self._reopen())
         try:
             while True:
                 yield reading.block[max(start - reading.offset, 0) : stop - reading.offset]

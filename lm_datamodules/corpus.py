@@ -1,0 +1,84 @@
+"""Named data with no place in time: stages draw on it, and it is validated throughout."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from lm_datamodules.errors import ConfigError, naming
+from lm_datamodules.settings import CorpusSettings, Packing
+from lm_datamodules.sources.base import Source
+from lm_datamodules.sources.tokens import TokenSource
+from lm_datamodules.store.corpus import Declared, checked_sources
+from lm_datamodules.values import TokenCount
+
+# Path comes last: when it saves a config, jsonargparse would take anything for one and write its str().
+SourceLike = str | list[str] | Source | TokenSource | Path
+
+
+class Corpus:
+    """A source, its holdout and validation set, and one reading position for all the stages that mix it in.
+
+    Args:
+        name: Names the corpus in mixes and metric keys. Letters, digits, `_` and `-`.
+        source: A path, folder, glob, URL or `-`, a list of them, or a source object. Without it, the corpus
+            is scored and never trained on.
+        val_source: Validation text of its own, in place of a holdout.
+        test_source: Test text, which is scored whole.
+        max_tokens: Use exactly the source's first so many training tokens.
+        max_passes: The most passes over it in the whole run. A stage that would exceed that takes less of it.
+        packing: `concat` cuts rows from the joined documents. `best_fit` splits none that fits in a row.
+        shuffle: Read it in a fresh order on every pass.
+        drop_last: Drop its last partial window. If false that is padded, with labels -100.
+        val_fraction: The fraction of documents held out for validation. 0 holds out nothing.
+        val_docs: Validate on the first so many documents, or None for all. `auto` is 1,000, or all without
+            a `source`.
+        val_tokens: The most tokens in a validation pass, or None for all. `auto` is a million, or all
+            without a `source`.
+        val_seq_len: Tokens per row in validation and test. Unset, as in the first stage that draws on it,
+            else in the first stage.
+        val_batch_size: Rows per process in validation and test. Unset, as in that stage.
+        add_bos: Put BOS before each document.
+        add_eos: Put EOS after each document.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        source: SourceLike | None = None,
+        val_source: SourceLike | None = None,
+        test_source: SourceLike | None = None,
+        max_tokens: TokenCount | None = None,
+        max_passes: float | None = None,
+        packing: Packing = "concat",
+        shuffle: bool = True,
+        drop_last: bool = True,
+        val_fraction: float = 0.01,
+        val_docs: int | Literal["auto"] | None = "auto",
+        val_tokens: TokenCount | None = "auto",
+        val_seq_len: int | None = None,
+        val_batch_size: int | None = None,
+        add_bos: bool = False,
+        add_eos: bool = True,
+    ) -> None:
+        arguments = {**locals(), "has_source": source is not None}
+        for cap in ("val_docs", "val_tokens"):
+            if arguments[cap] == "auto":
+                arguments[cap] = None if source is None else getattr(CorpusSettings, cap)
+        self._settings = CorpusSettings.from_arguments(arguments)
+        with naming(self._settings.label):
+            self._sources = checked_sources(source, val_source, test_source)
+            if not self._sources:
+                raise ConfigError(
+                    "it has no data. Give it a `source` to train on, or a `val_source` to score."
+                )
+            of_training = ("max_tokens", "max_passes", "shuffle", "drop_last", "val_fraction")
+            if source is None and (unused := self._settings.changed(of_training)):
+                raise ConfigError(f"it has no `source`, so `{unused[0]}` would do nothing. Drop it.")
+
+    @property
+    def name(self) -> str:
+        return self._settings.name
+
+    def declared(self) -> Sequence[Declared]:
+        return [(self._settings, self._sources)]

@@ -1,0 +1,133 @@
+"""Which text fills which row: every epoch's draws, laid onto the passes over their corpora."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lm_datamodules.ragged import Ints
+from lm_datamodules.sampling.mixing import Segments
+from lm_datamodules.sampling.passes import Leg, Reading, chunk_for
+from lm_datamodules.sampling.schedule import Draw, Schedule
+
+LATEST_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Route:
+    """The `legs` that an epoch reads from one position, for its draws `numbers`. They take rows in turn."""
+
+    numbers: list[int]
+    legs: list[Leg]
+
+    def places(self, ranks: Ints) -> Ints:
+        if len(self.legs) == 1:
+            return self.legs[0].places(ranks)
+        places, start = np.empty_like(ranks), 0
+        for leg in self.legs:
+            if (chosen := (ranks >= start) & (ranks < start + leg.rows)).any():
+                places[chosen] = leg.places(ranks[chosen] - start)
+            start += leg.rows
+        return places
+
+
+@dataclass(frozen=True)
+class EpochOrder:
+    segments: Segments
+    routes: list[Route]
+
+    def __call__(self, rows: Ints) -> tuple[Ints, Ints]:
+        """For each row: the number of its draw, and the place in that draw's text where it starts."""
+        numbers, ranks = self.segments.locate(rows)
+        places = np.empty_like(rows)
+        for route in self.routes:
+            if len(route.numbers) == 1:
+                chosen = np.flatnonzero(numbers == route.numbers[0])
+            else:
+                chosen = np.flatnonzero(np.isin(numbers, route.numbers))
+                before = (
+                    self.segments.rows_before(rows[chosen], np.full_like(chosen, each))
+                    for each in route.numbers
+                )
+                ranks[chosen] = sum(before)
+            if chosen.size:
+                places[chosen] = route.places(ranks[chosen])
+        return numbers, places
+
+
+class Order:
+    """In version 1, each role and length of each name has a position of its own.
+
+    A pass's chunk size depends on the stages to come, which may be edited at a resume. So the first `begun`
+    epochs take theirs from `chunks`, as `record` gave them.
+
+    Attributes:
+        cut_short: The corpora that start a new pass with text unread, as the recorded chunks fit a later
+            length badly.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        seed: int,
+        version: int = LATEST_VERSION,
+        begun: int = 0,
+        chunks: Iterable[Sequence[Any]] = (),
+    ) -> None:
+        self.version, self._schedule, self._begun = version, schedule, begun
+        self._chunks = {(epoch, name, multiple): size for epoch, name, multiple, size in chunks}
+        self._routes: list[list[Route]] = [[] for _ in schedule.epochs]
+        self.cut_short: list[str] = []
+        by_position: dict[Hashable, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for epoch in schedule.epochs:
+            for number, draw in enumerate(epoch.draws):
+                if draw.rows:
+                    by_position[draw.stream if version == 1 else draw.extent.position][epoch.index].append(
+                        number
+                    )
+        for visits in by_position.values():
+            self._lay_out(list(visits.items()), Reading(seed))
+
+    def __getitem__(self, index: int) -> EpochOrder:
+        epoch = self._schedule[index]
+        if not self._schedule.endless:
+            return EpochOrder(epoch.segments, self._routes[index])
+        ((leg, *_),) = (route.legs for route in self._routes[0])
+        return EpochOrder(
+            epoch.segments, [Route([0], [replace(leg, first=index * epoch.rows, rows=epoch.rows)])]
+        )
+
+    def record(self, begun: int) -> dict[str, Any]:
+        """The arguments that give the first so many epochs again, as plain values."""
+        chunks = sorted([*key, size] for key, size in self._chunks.items() if key[0] < begun)
+        return {"version": self.version, "begun": begun, "chunks": chunks}
+
+    def _lay_out(self, visits: list[tuple[int, list[int]]], reading: Reading) -> None:
+        """`visits` are the epochs that draw on one position, each with the numbers of those draws."""
+        draws = []
+        for index, numbers in visits:
+            alike = [self._schedule.epochs[index].draws[number] for number in numbers]
+            draws.append(replace(alike[0], rows=sum(draw.rows for draw in alike)))
+        for at, ((index, numbers), draw) in enumerate(zip(visits, draws, strict=True)):
+            legs = reading.draw(draw.stream, draw.extent, draw.rows, partial(self._chunk, index, draws, at))
+            self._routes[index].append(Route(numbers, legs))
+        if reading.cut_short:
+            self.cut_short.append(draws[0].extent.corpus)
+
+    def _chunk(self, epoch: int, draws: list[Draw], at: int, rows: int, multiple_of: int) -> int:
+        """The chunk size for a pass of which `draws[at]` takes `rows`, and the later draws the rest."""
+        extent, key = draws[at].extent, (epoch, draws[at].stream.corpus, multiple_of)
+        if epoch < self._begun or not extent.shuffle:
+            return int(self._chunks.get(key, extent.step))
+        lengths, taken = {extent.step}, rows * extent.step
+        for later in range(at + 1, len(draws)):
+            if taken >= (extent.windows * extent.step if len(lengths) == 1 else extent.size):
+                break
+            lengths.add(draws[later].extent.step)
+            taken += draws[later].rows * draws[later].extent.step
+        if (chunk := chunk_for(lengths, extent.size, multiple_of)) != extent.step:
+            self._chunks[key] = chunk
+        return chunk
