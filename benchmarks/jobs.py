@@ -137,17 +137,26 @@ def kinds(bench: Bench) -> Result:
         "A loss mask, chats": (files["chats"], masked),
         "All three, chats": (files["chats"], positions | packed | masked),
     }
+    gathers = list(cases)[1:]
+    mixes = {"A fixed mix of three": (70, 20, 10), "Three ramps": ([70, 10], [20, 30], [10, 60])}
+    for name, weights in mixes.items():
+        mix = dict(zip(files, weights, strict=True))
+        cases[name] = (files, {"mix": mix, "tokens_per_epoch": sum(map(len, paragraphs)) // 3})
     run = {"tokenizer": bench.tokenizer, "cache": bench.scratch / "cache-kinds", "seconds": BATCH_SECONDS}
     rounds = [
         bench.workers.call("ours", "ours.kinds_of_batch", cases=cases, **run) for _ in range(bench.repeats)
     ]
     samples = {name: [each[name] for each in rounds] for name in cases}
-    ratios = list(medians(samples, "of_plain").items())[1:]
+    ratios = medians(samples, "of_plain")
+    fixed, ramped = (ratios[name] for name in mixes)
     return Result(
         "Kinds of 32 x 512 batch, warm",
         {"us": "µs a batch", "of_plain": "Times the plain batch"},
         samples,
-        [Target(f"{name}, against a plain batch", ratio, "at most", 4) for name, ratio in ratios],
+        [
+            *(Target(f"{name}, against a plain batch", ratios[name], "at most", 4) for name in gathers),
+            Target("Three ramps, against a fixed mix", ramped / fixed, "at most", 2),
+        ],
         f"The text as {len(bench.inputs.documents):,} documents, as {len(paragraphs):,} paragraphs, and as "
         "chats of four paragraphs.",
     )

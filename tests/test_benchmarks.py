@@ -161,4 +161,4 @@ def test_every_kind_of_batch_is_timed_against_the_plain_one(inputs, tmp_path, mo
     bench.tokenizer = "bytes"
     result = jobs.kinds(bench)
     assert result.samples["Plain"][0]["of_plain"] == 1
-    assert len(result.targets) == 6 and all(target.value > 0 for target in result.targets)
+    assert len(result.targets) == 7 and all(target.value > 0 for target in result.targets)

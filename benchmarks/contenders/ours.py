@@ -13,7 +13,7 @@ import tokenizers  # noqa: F401 (imported off the clock, like the peers' librari
 import zstandard
 
 from benchmarks.contenders.common import LENGTH, ROWS, Sample, clock, digest_of, time_batches, usage
-from lm_datamodules import CurriculumDataModule, FileSource, StageDataModule
+from lm_datamodules import Corpus, CurriculumDataModule, FileSource, StageDataModule
 from lm_datamodules.files.mapping import MappedFile, is_resident
 from lm_datamodules.files.runs import Runs
 from lm_datamodules.store import piece
@@ -138,18 +138,14 @@ def _residency(path: Path) -> list[bool]:
 
 def kinds_of_batch(cases: dict[str, Any], tokenizer: str, cache: str, seconds: float) -> dict[str, Sample]:
     """Each case is a file and its settings. They take turns by the epoch, since a machine's speed drifts."""
-    stages = {}
-    for name, (file, settings) in cases.items():
-        source = FileSource(file, assistant_only=settings.pop("assistant_only", False))
-        stages[name] = _opened(
-            _stage(source, tokenizer=tokenizer, cache_dir=cache, val_fraction=0, **settings)
-        )
+    shared = {"tokenizer": tokenizer, "cache_dir": cache}
+    stages = {name: _opened(_kind(file, settings, shared)) for name, (file, settings) in cases.items()}
     times: dict[str, list[float]] = {name: [] for name in cases}
     deadline = time.perf_counter() + seconds * len(cases)
     for epoch in count():
         for name, data in stages.items():
             start = time.perf_counter()
-            batches = sum(1 for _ in data.train_dataloader(epoch))
+            batches = sum(1 for _ in data.train_dataloader(0 if data.num_epochs else epoch))
             times[name].append(1e6 * (time.perf_counter() - start) / batches)
         if time.perf_counter() > deadline:
             break
@@ -157,3 +153,13 @@ def kinds_of_batch(cases: dict[str, Any], tokenizer: str, cache: str, seconds: f
     return {
         name: {"us": np.median(each), "of_plain": np.median(each) / plain} for name, each in times.items()
     }
+
+
+def _kind(file: Any, settings: dict[str, Any], shared: dict[str, Any]) -> Any:
+    """With a `mix`, `file` has a file for each corpus."""
+    if "mix" in settings:
+        corpora = [Corpus(name=name, source=path, val_fraction=0) for name, path in file.items()]
+        mixing = StageDataModule(name="mixed", seq_len=LENGTH, batch_size=ROWS, **settings)
+        return CurriculumDataModule(corpora=corpora, stages=[mixing], **shared)
+    source = FileSource(file, assistant_only=settings.pop("assistant_only", False))
+    return _stage(source, val_fraction=0, **settings, **shared)
