@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -33,11 +33,14 @@ from lm_datamodules.tokenization import Tokenizer, load_tokenizer
 from lm_datamodules.trainer import internals
 from lm_datamodules.trainer.callback import CurriculumCallback
 from lm_datamodules.trainer.ranks import is_distributed, on_every_rank
-from lm_datamodules.trainer.settings import settings_of
+from lm_datamodules.trainer.settings import check_callbacks, settings_of
 from lm_datamodules.trainer.shutdown import close_group_at_exit
 from lm_datamodules.values import check_count
 
 _TINY_VALIDATION_SET = 100_000  # Tokens.
+_ONE_IMPORT_STYLE = (
+    "Import the Trainer and the LightningModule from `lightning.pytorch`, which has the same API."
+)
 
 
 class BaseDataModule(LightningDataModule, ABC):
@@ -49,6 +52,14 @@ class BaseDataModule(LightningDataModule, ABC):
         # The callbacks of the last fit, and of the last Trainer call.
         self._fit = self._latest = CurriculumCallback()
         self._prepare_error: Exception | None = None
+        self._own_share: RunSettings | None = None  # As a plain loop has named it.
+
+    def __iter__(self) -> NoReturn:
+        """`pytorch_lightning` doesn't know this for a DataModule, and takes it for a loader."""
+        raise ConfigError(
+            "A DataModule isn't a loader: iterate over its train_dataloader(). If it was given to a "
+            f"`pytorch_lightning` Trainer: {_ONE_IMPORT_STYLE}"
+        )
 
     @abstractmethod
     def declared(self) -> Sequence[Declared]:
@@ -68,6 +79,8 @@ class BaseDataModule(LightningDataModule, ABC):
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
+        if type(trainer).__module__.startswith("pytorch_lightning."):
+            raise ConfigError(f"This Trainer is `pytorch_lightning`'s. {_ONE_IMPORT_STYLE}")
         self._trainer = trainer
         # The last moment at which "not set" can be told from Lightning's stand-in of 1000 epochs.
         fitting = trainer is not None and trainer.state.fn == TrainerFn.FITTING
@@ -145,8 +158,18 @@ class BaseDataModule(LightningDataModule, ABC):
                 raise
             self._prepare_error = error  # The other ranks are waiting: `setup` raises it on all of them.
 
-    def setup(self, stage: str | None = None) -> None:
-        """Open the stores. In a distributed job every rank must call it."""
+    def setup(
+        self, stage: str | None = None, *, rank: int | None = None, world_size: int | None = None
+    ) -> None:
+        """Open the stores. In a distributed job every rank must call it.
+
+        Args:
+            stage: Lightning's: "fit", "validate" or "test".
+            rank: In a plain loop, this process's data-parallel rank. Unset, torch.distributed's rank.
+            world_size: With `rank`, the number of processes that get batches of their own.
+        """
+        given = rank is not None or world_size is not None
+        self._own_share = RunSettings.of_rank(rank, world_size) if given else None
         cache = Cache(self.shared.cache_dir)
         corpora: list[CorpusSupplies] = []
         fitting = stage in (None, "fit")
@@ -193,6 +216,12 @@ class BaseDataModule(LightningDataModule, ABC):
         batches = opened.training_batches(run.schedule[index], settings, first_row)
         return TrainingLoader(
             batches, index, identity_of(opened, index + 1), *self._loader_settings(), opened
+        )
+
+    def predict_dataloader(self) -> NoReturn:
+        raise ConfigError(
+            "There is no split for `predict`. Call prepare_data() and setup(), and give it loaders: "
+            "trainer.predict(model, data.val_dataloader())."
         )
 
     def _evaluation_loaders(self, split: SplitName) -> dict[str, Loader]:
@@ -245,6 +274,7 @@ class BaseDataModule(LightningDataModule, ABC):
         if trainer is None:
             self._run = Run(opened, self._run_settings()) if fitting else self._run
             return
+        check_callbacks(trainer)
         self._check_batch_format(trainer)
         # Batches are cheapest in the main process, whatever Lightning's rule of thumb says.
         warnings.filterwarnings("ignore", "The '.*_dataloader' does not have many workers")
@@ -294,7 +324,7 @@ class BaseDataModule(LightningDataModule, ABC):
     def _run_settings(self) -> RunSettings:
         if self._running_trainer is not None:
             return replace(settings_of(self._running_trainer), max_steps=-1)
-        return (
+        return self._own_share or (
             RunSettings(processes=dist.get_world_size(), rank=dist.get_rank())
             if is_distributed()
             else RunSettings()

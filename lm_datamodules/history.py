@@ -54,9 +54,10 @@ class History:
 
     def add(self, validation: Validation) -> None:
         # The same weights are scored again after a resume, or before the next step has accumulated.
-        if any(end.step == validation.step for end in self.stage_ends()):
-            return
-        self.validations = [kept for kept in self.validations if kept.step != validation.step]
+        if self.validations and self.validations[-1].step == validation.step:
+            if self.validations[-1].stage_end:
+                return
+            self.validations.pop()
         self.validations.append(validation)
 
     def stage_ends(self) -> list[Validation]:
@@ -86,13 +87,43 @@ class History:
                 f"This run's history has format {saved['format']}, and this release reads up to format "
                 f"{HISTORY_FORMAT}. Upgrade lm-datamodules."
             )
+        validations = saved["validations"]  # In a checkpoint they are JSON text, which is quick to save.
+        validations = json.loads(validations) if isinstance(validations, str) else validations
         return cls(
             [StageRecord(**stage) for stage in saved["stages"]],
-            [Validation(**validation) for validation in saved["validations"]],
+            [Validation(**validation) for validation in validations],
             saved["finished"],
         )
 
     def save(self, folder: Path) -> None:
-        # The standard library's json keeps a diverged run's NaN and Infinity.
+        HistoryWriter(self).save(folder)
+
+
+class HistoryWriter:
+    """Turns each validation into JSON once, so that a long run's saves cost about as little as its first.
+
+    The standard library's json keeps a diverged run's NaN and Infinity.
+    """
+
+    def __init__(self, history: History) -> None:
+        self._history, self._settled, self._count = history, bytearray(), 0
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        return self._head() | {"validations": b"".join(self._validations()).decode()}
+
+    def save(self, folder: Path) -> None:
         with atomic_write(folder / HISTORY_FILE) as file:
-            file.write(json.dumps(self.to_dict()).encode())
+            file.write(json.dumps(self._head()).encode()[:-1] + b', "validations": ')
+            file.writelines([*self._validations(), b"}"])
+
+    def _head(self) -> dict[str, Any]:
+        stages = list(map(asdict, self._history.stages))
+        return {"format": HISTORY_FORMAT, "stages": stages, "finished": self._history.finished}
+
+    def _validations(self) -> list[bytes | bytearray]:
+        """The latest may still be replaced, so it is converted each time."""
+        texts = [json.dumps(vars(each)).encode() for each in self._history.validations[self._count :]]
+        for text in texts[:-1]:
+            self._settled += text + b",\n"
+            self._count += 1
+        return [b"[\n", self._settled, *texts[-1:], b"]"]

@@ -78,10 +78,10 @@ class CurriculumMetrics(Metric):
         }
         if split == "val" and not trainer.sanity_checking:
             if trainer.state.fn == TrainerFn.FITTING:
-                at = data.progress
-                data.history.add(
-                    Validation(trainer.global_step, data.history.tokens, at.stage, at.stage_ended, sets)
-                )
+                at, history = data.progress, data.history
+                # StochasticWeightAveraging scores the averaged weights once more, after the last stage.
+                ends = at.stage_ended and all(end.stage != at.stage for end in history.stage_ends())
+                history.add(Validation(trainer.global_step, history.tokens, at.stage, ends, sets))
             for name, loss in data.forgetting_baselines().items():
                 if name in sets:
                     sets[name]["forgetting"] = sets[name]["loss"] - loss

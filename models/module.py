@@ -4,7 +4,9 @@ import time
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import StochasticWeightAveraging
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -15,13 +17,15 @@ from lm_datamodules.errors import ConfigError
 from lm_datamodules.metrics import CurriculumMetrics
 
 from .gpt import GPT, check_shape
+from .optimizer import adamw
 from .schedule import warmup_cosine
+from .sharding import clip_shards, shard
 
 CHECKPOINT_KEY = "lm_models"
 
 
 class GPTModule(LightningModule):
-    """A GPT with AdamW, a warm-up and cosine schedule over the curriculum, and the per-stage metrics.
+    """A GPT with AdamW, a warm-up and cosine schedule over the curriculum, and the per-corpus metrics.
 
     Args:
         layers: Transformer blocks.
@@ -69,13 +73,19 @@ class GPTModule(LightningModule):
         self.trained_on: dict[str, Any] = {}
         self._tokens, self._since = 0, 0.0
 
+    def configure_callbacks(self) -> list[Callback]:
+        # This one copies the module before Lightning has had its layers built.
+        if any(isinstance(each, StochasticWeightAveraging) for each in self.trainer.callbacks):  # type: ignore[attr-defined]
+            self.configure_model()
+        return []
+
     def setup(self, stage: str) -> None:
-        data, size = self._data, self.hparams["vocab_size"]
+        if stage == "predict":  # It is given loaders.
+            return
+        data, size = self._data, self._vocab_size()
         if data.batch_format == "hf":
             raise ConfigError("GPTModule takes shifted labels. Leave `batch_format` unset.")
-        if size is None:
-            self.save_hyperparameters({**self.hparams, "vocab_size": data.vocab_size})
-        elif size < data.vocab_size:
+        if size < data.vocab_size:
             raise ConfigError(
                 f"The model's `vocab_size` is {size:,}, but the tokenizer has {data.vocab_size:,} ids. "
                 "Leave it unset, or use the tokenizer that the model was trained with."
@@ -91,26 +101,20 @@ class GPTModule(LightningModule):
         """Build the layers, once the vocabulary's size is known."""
         if self.gpt is not None:
             return
-        if self.hparams["vocab_size"] is None:
-            raise ConfigError("Set `vocab_size`, or let a Trainer take it from the data.")
-        self.gpt = GPT(
-            **{key: self.hparams[key] for key in ("vocab_size", "layers", "heads", "width", "dropout")}
-        )
+        shape = {key: self.hparams[key] for key in ("layers", "heads", "width", "dropout")}
+        self.gpt = GPT(vocab_size=self._vocab_size(), **shape)
+        if self.device_mesh is not None:
+            shard(self.gpt, self.device_mesh)
         if self.hparams["compile"]:
             # In place, which keeps the weights' names. The second row length makes the graph dynamic.
             self.gpt.compile()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        parameters = list(self.parameters())
-        groups: list[dict[str, Any]] = [
-            {"params": [each for each in parameters if each.dim() > 1]},
-            {"params": [each for each in parameters if each.dim() <= 1], "weight_decay": 0.0},
-        ]
         # A fused optimizer gets float16's gradients still scaled, so they can't be clipped.
         scaled_and_clipped = self.trainer.precision == "16-mixed" and bool(self.trainer.gradient_clip_val)
-        return torch.optim.AdamW(
-            groups,
-            lr=self.hparams["learning_rate"],
+        return adamw(
+            self,
+            learning_rate=self.hparams["learning_rate"],
             betas=tuple(self.hparams["betas"]),
             weight_decay=self.hparams["weight_decay"],
             fused=self.device.type in ("cpu", "cuda") and not scaled_and_clipped,
@@ -122,10 +126,14 @@ class GPTModule(LightningModule):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        if self.trainer.precision != "bf16-mixed" or not gradient_clip_val:
+        by_value, strategy = gradient_clip_algorithm == "value", self.trainer.strategy
+        sharded = isinstance(strategy, FSDPStrategy | ModelParallelStrategy)
+        if not gradient_clip_val or not (sharded or self.trainer.precision == "bf16-mixed"):
             super().configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        elif sharded:
+            clip_shards(strategy.model or self, gradient_clip_val, by_value)
         # Lightning refuses to clip for a fused optimizer in bfloat16 too, where nothing is scaled.
-        elif gradient_clip_algorithm == "value":
+        elif by_value:
             self.trainer.precision_plugin.clip_grad_by_value(optimizer, gradient_clip_val)
         else:
             self.trainer.precision_plugin.clip_grad_by_norm(optimizer, gradient_clip_val)
@@ -137,10 +145,6 @@ class GPTModule(LightningModule):
         return logits
 
     def on_train_start(self) -> None:
-        # A checkpoint brings the optimizer's old settings with it.
-        matrices, norms = self.trainer.optimizers[0].param_groups
-        matrices["betas"] = norms["betas"] = tuple(self.hparams["betas"])
-        matrices["weight_decay"] = self.hparams["weight_decay"]
         self._tokens, self._since = 0, time.perf_counter()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
@@ -150,8 +154,10 @@ class GPTModule(LightningModule):
         loss = total / (labels != IGNORED).sum().clamp(min=1)
         groups = self.trainer.optimizers[0].param_groups
         if not self.trainer.lr_scheduler_configs:  # As the learning-rate finder adds.
-            groups[0]["lr"] = groups[1]["lr"] = self._learning_rate()
-        self._tokens += labels.numel() * self.trainer.world_size
+            rate = self._learning_rate()
+            for group in groups:
+                group["lr"] = rate
+        self._tokens += labels.numel()
         self.trained_on["context"] = max(self.trained_on.get("context", 0), labels.shape[1])
         # Showing a figure waits for the GPU, so do it only on the steps that the logger takes.
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
@@ -178,13 +184,18 @@ class GPTModule(LightningModule):
     def on_test_epoch_end(self) -> None:
         self.metrics.log(self)
 
+    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """The logits."""
+        return self._predict(batch)[0]
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[CHECKPOINT_KEY] = dict(self.trained_on)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.trained_on = dict(checkpoint.get(CHECKPOINT_KEY, {}))
         if self._trainer is not None:
-            self._check_tokenizer()
+            if not self.trainer.predicting:
+                self._check_tokenizer()
             self._check_same_shape(checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}))
 
     @property
@@ -195,6 +206,13 @@ class GPTModule(LightningModule):
                 "Give the Trainer a StageDataModule or a CurriculumDataModule, not its loaders."
             )
         return data
+
+    def _vocab_size(self) -> int:
+        if self.hparams["vocab_size"] is None:
+            if self._trainer is None or self.trainer.predicting:
+                raise ConfigError("Set `vocab_size`, or let a Trainer take it from the data.")
+            self.save_hyperparameters({**self.hparams, "vocab_size": self._data.vocab_size})
+        return int(self.hparams["vocab_size"])
 
     def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if isinstance(batch, dict):
@@ -209,9 +227,13 @@ class GPTModule(LightningModule):
         return float(settings["learning_rate"] * fraction)
 
     def _log_training(self, loss: Tensor, rate: float) -> None:
-        self.log("train/loss", loss, prog_bar=True)
+        # With `prog_bar=True`, Lightning would read the tensor back after every later batch too.
+        self.trainer.progress_bar_metrics["train/loss"] = loss.item()
+        # Under tensor parallelism, several ranks share each batch.
+        readers = (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", self.trainer.world_size)
         now = time.perf_counter()
-        self.log_dict({"train/lr": rate, "train/tokens_per_second": self._tokens / (now - self._since)})
+        speed = readers * self._tokens / (now - self._since)
+        self.log_dict({"train/loss": loss, "train/lr": rate, "train/tokens_per_second": speed})
         self._tokens, self._since = 0, now
 
     def _check_tokenizer(self) -> None:

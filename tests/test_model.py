@@ -10,7 +10,7 @@ from lm_models import GPT, GPTModule
 from torch.nn.functional import cross_entropy
 
 from lm_datamodules import CurriculumMetrics, LMDataError, LMDataWarning, StageDataModule
-from tests.support.data import texts, tokens
+from tests.support.data import stage, texts, tokens
 from tests.support.training import Recorder, three_stages, tiny_gpt, trainer, write_corpora
 
 
@@ -151,14 +151,20 @@ class TestModule:
     @pytest.mark.gpu
     def test_a_step_does_not_wait_for_the_gpu(self, tmp_path, data):
         class Strict(GPTModule):
+            """Watches from one batch's start to the next, but for the first steps and the logged one."""
+
             def on_train_batch_start(self, batch, batch_idx):
-                torch.cuda.set_sync_debug_mode("error" if self.global_step > 1 else "default")
+                watched = self.global_step not in (0, 1, 19, 27)
+                torch.cuda.set_sync_debug_mode("error" if watched else "default")
 
-            def on_train_batch_end(self, *_):
-                torch.cuda.set_sync_debug_mode("default")
-
-        fitter = trainer(tmp_path, accelerator="cuda", devices=1, precision="bf16-mixed")
-        fitter.fit(Strict(layers=1, width=32), data)
+        settings = {"logger": CSVLogger(tmp_path), "log_every_n_steps": 20, "enable_progress_bar": True}
+        fitter = trainer(
+            tmp_path, accelerator="cuda", devices=1, precision="bf16-mixed", max_steps=28, **settings
+        )
+        try:
+            fitter.fit(Strict(layers=1, width=32), stage(source=tmp_path / "A.jsonl", val_fraction=0))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
         assert fitter.global_step == 28
 
     def test_a_checkpoint_of_another_shape_is_refused(self, tmp_path, data):

@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lm_datamodules.batches.dataset import Batch, Batches
 from lm_datamodules.batches.identity import Identity, check_resumable, identity_of, resume
@@ -41,21 +42,35 @@ class _InOrder(DistributedSampler[int]):
         return len(self._batches)
 
 
-def _unchanged(batch: Batch) -> Batch:
-    return batch
+class _WholeBatches(BatchSampler):
+    """Gives the items one by one, since each is a batch of `batch_size` rows. DeepSpeed reads that here."""
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return ([index] for index in self.sampler)
+
+    def __len__(self) -> int:
+        return len(self.sampler)  # type: ignore[arg-type]
 
 
 class Loader(DataLoader[Batch]):
-    def __init__(self, batches: Batches, num_workers: int = 0, pin_memory: bool = False) -> None:
+    """`Trainer.predict` builds it again, with samplers in `rebuilt` that would give the same order."""
+
+    def __init__(
+        self, batches: Batches, num_workers: int = 0, pin_memory: bool = False, **rebuilt: Any
+    ) -> None:
         self.batches = batches
         super().__init__(
             batches,
             batch_size=None,
             sampler=_InOrder(batches),
-            collate_fn=_unchanged,  # type: ignore[arg-type]
+            collate_fn=itemgetter(0),
             num_workers=num_workers,
             pin_memory=pin_memory,
             generator=torch.Generator(),  # Or each iter() would draw from the global generator.
+        )
+        # DataLoader takes a sampler or a batch sampler, and Lightning has to see both.
+        vars(self)["batch_sampler"] = _WholeBatches(
+            self.sampler, batches.batching.batch_size, drop_last=False
         )
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
@@ -73,13 +88,14 @@ class TrainingLoader(Loader):
         batches: Batches,
         epoch: int,
         identity: Identity,
-        num_workers: int,
-        pin_memory: bool,
+        num_workers: int = 0,
+        pin_memory: bool = False,
         curriculum: OpenCurriculum | None = None,
+        **rebuilt: Any,
     ) -> None:
         super().__init__(batches, num_workers, pin_memory)
         self.epoch = epoch
-        self._identity, self._curriculum = identity, curriculum
+        self.identity, self.curriculum = identity, curriculum
         self._next_batch = self._batching.start
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
@@ -91,7 +107,7 @@ class TrainingLoader(Loader):
         """The position after the last batch served. It is the same on every rank."""
         batching, served = self._batching, self._next_batch
         row = batching.rows if served >= batching.stop else batching.row_at(served)
-        return {"epoch": self.epoch, "row": row, "identity": self._identity}
+        return {"epoch": self.epoch, "row": row, "identity": self.identity}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make iteration start at a saved position, with any batch size and number of processes.
@@ -104,12 +120,12 @@ class TrainingLoader(Loader):
                 'Ask for train_dataloader(epoch=state["epoch"]).'
             )
         locate = self.batches.locate
-        if self._curriculum is None:  # The order can't be changed to the saved one.
-            check_resumable(state["identity"], self._identity, self._identity["order"]["version"])
+        if self.curriculum is None:  # The order can't be changed to the saved one.
+            check_resumable(state["identity"], self.identity, self.identity["order"]["version"])
         else:
-            resume(self._curriculum, state["identity"])
-            locate = self._curriculum.order[self.epoch]
-            self._identity = identity_of(self._curriculum, self.epoch + 1)
+            resume(self.curriculum, state["identity"])
+            locate = self.curriculum.order[self.epoch]
+            self.identity = identity_of(self.curriculum, self.epoch + 1)
         self.batches.restart(replace(self._batching, first_row=state["row"]), locate)
         self._next_batch = self._batching.start
 

@@ -55,6 +55,14 @@ class RunSettings:
             max_steps=max_steps,
         )
 
+    @classmethod
+    def of_rank(cls, rank: int | None, world_size: int | None) -> Self:
+        if rank is None or world_size is None:
+            raise ConfigError("Give both `rank` and `world_size`, of the data-parallel group.")
+        check_count("rank", rank, least=0)
+        check_count("world_size", world_size, least=rank + 1)
+        return cls(processes=world_size, rank=rank)
+
     def accumulation_in(self, epoch: int) -> int:
         return self.accumulation[max(first for first in self.accumulation if first <= epoch)]
 

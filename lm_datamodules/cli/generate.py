@@ -10,13 +10,14 @@ import torch
 from lm_datamodules.cli import COMMANDS
 from lm_datamodules.errors import ConfigError, printable
 from lm_datamodules.tokenization import load_tokenizer
+from lm_datamodules.trainer.checkpoints import furthest
 
 _MODEL_PACKAGE = "lm_models"
 
 
 def main(args: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="lightning generate", description=COMMANDS["generate"])
-    parser.add_argument("--ckpt_path", required=True, help="A .ckpt file, or a run's folder for its newest.")
+    parser.add_argument("--ckpt_path", required=True, help="A .ckpt file, or a run's folder for its last.")
     parser.add_argument("--prompt", default="", help="The text to go on from. Empty, a new document starts.")
     parser.add_argument("--max_new_tokens", type=int, default=200)
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token.")
@@ -72,8 +73,12 @@ def main(args: list[str]) -> None:
     print(printable(tokenizer.decode(prompt + [id_ for id_ in sampled if id_ != eos_id])))
 
 
-def _find_checkpoint(path: Path) -> Path:
-    found = list(path.rglob("*.ckpt")) if path.is_dir() else [path] if path.exists() else []
-    if not found:
+def _find_checkpoint(path: Path) -> str:
+    if path.is_file():
+        return str(path)
+    found = furthest(
+        map(str, [path] if path.suffix == ".ckpt" and path.exists() else path.rglob("*.ckpt")), "file"
+    )
+    if found is None:
         raise ConfigError(f"There is no checkpoint at {path}. Give a .ckpt file, or a run's folder.")
-    return max(found, key=lambda each: each.stat().st_mtime_ns)
+    return found

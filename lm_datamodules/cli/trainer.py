@@ -9,11 +9,13 @@ import fsspec
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
+from lm_datamodules.base import BaseDataModule
 from lm_datamodules.cli.config import add_model_and_data, parse
 from lm_datamodules.errors import ConfigError, LMDataWarning
 from lm_datamodules.files.names import is_url
 from lm_datamodules.history import History
 from lm_datamodules.terminal import format_table
+from lm_datamodules.trainer.checkpoints import Need, furthest
 
 
 def main(args: list[str]) -> None:
@@ -52,30 +54,41 @@ class _CLI(LightningCLI):
         if given is None and subcommand != "fit":
             warnings.warn("No --ckpt_path is given, so the model is scored as built.", LMDataWarning, 1)
         elif str(given) == "last":
-            arguments["ckpt_path"] = self._find_last(required=subcommand != "fit")
+            arguments["ckpt_path"] = self._find_last(
+                subcommand == "fit", arguments.get("weights_only") is not False
+            )
         elif given not in (None, "hpc") and not is_url(str(given)) and not Path(given).exists():
             raise ConfigError(f"There is no checkpoint {given}. Give a .ckpt file, or `last`.")
         return arguments
 
-    def _find_last(self, required: bool) -> str:
+    def _find_last(self, fitting: bool, weights_only: bool) -> str | None:
         """Lightning looks only in this run's own version folder, which is new and so empty."""
         trainer, logger = self.trainer, self.trainer.logger
         versions = "" if logger is None else f"{logger.name}/*/" if logger.name else "*/"
-        usual = (str((logger and logger.save_dir) or trainer.default_root_dir), f"{versions}checkpoints/")
-        modified: dict[str, Any] = {}
-        for folder in {getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks} or {None}:
-            location, below = (str(folder), "") if folder else usual
+        usual = (
+            str((logger and logger.save_dir) or trainer.default_root_dir),
+            f"{versions}checkpoints/*.ckpt",
+        )
+        folders = {getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks} or {None}
+        places = [(str(folder), "*.ckpt") if folder else usual for folder in folders]
+        paths: list[str] = []
+        for location, pattern in (*places, (trainer.default_root_dir, "hpc_ckpt_*.ckpt")):
             files, root = fsspec.url_to_fs(location)
-            for path in files.glob(f"{glob.escape(root)}/{below}*.ckpt"):
-                modified[files.unstrip_protocol(path) if is_url(location) else path] = files.modified(path)
-        if modified:
-            return max(modified, key=modified.__getitem__)
-        if required:
+            matches = files.glob(f"{glob.escape(root)}/{pattern}")
+            paths += map(files.unstrip_protocol, matches) if is_url(location) else matches
+        resuming: Need = "position" if isinstance(self.datamodule, BaseDataModule) else "resume"
+        last = furthest(
+            paths, resuming if fitting else "weights", weights_only, quiet=not trainer.is_global_zero
+        )
+        if last is None and not fitting:
             raise ConfigError(
                 f"There is no checkpoint to take as `last` under {trainer.default_root_dir}. "
                 "Run `fit` first, or give a .ckpt file."
             )
-        return "last"  # Lightning warns and starts afresh, so one command can both start and resume a job.
+        if last is None and trainer.is_global_zero:  # So that one command can both start and resume a job.
+            message = f"There is no checkpoint under {trainer.default_root_dir}, so the run starts afresh."
+            warnings.warn(message, LMDataWarning, stacklevel=1)
+        return last
 
 
 class _LossTable(Callback):

@@ -4,30 +4,36 @@ the generators, and puts all three in checkpoints.
 It goes first among the callbacks, so that it has moved before any other saves a checkpoint.
 """
 
+import logging
+import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from lm_datamodules.batches.identity import Identity, identity_of, resume
 from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.batches.run import checked_run
-from lm_datamodules.errors import LMDataError, ResumeError
+from lm_datamodules.errors import ResumeError
 from lm_datamodules.files.names import is_url
 from lm_datamodules.history import History
 from lm_datamodules.metrics import CurriculumMetrics
 from lm_datamodules.trainer import internals
+from lm_datamodules.trainer.checkpoints import CHECKPOINT_KEY as CHECKPOINT_KEY
 from lm_datamodules.trainer.chronicle import Baselines, Chronicle
 from lm_datamodules.trainer.generators import Generators
 from lm_datamodules.trainer.position import Cursor, Position
-from lm_datamodules.trainer.settings import settings_of
+from lm_datamodules.trainer.ranks import all_failed_alike
+from lm_datamodules.trainer.settings import check_accumulation, has_scheduler, settings_of
 
-CHECKPOINT_KEY = "lm_datamodules"
 CHECKPOINT_FORMAT = 2
+
+logger = logging.getLogger("lm_datamodules")
 
 
 class CurriculumCallback(Callback):
@@ -41,7 +47,8 @@ class CurriculumCallback(Callback):
         self._folder: Path | None = None
         self._to_resume: Identity | None = None  # What the run had seen, where this fit goes on from it.
         self._saved_metrics: dict[str, Tensor] = {}
-        self._evaluated: Baselines | None = None
+        # The checkpoint being scored: its history, its step, and the data that it was scored on.
+        self._scored: tuple[History, int, Identity] | None = None
 
     @classmethod
     def of(cls, trainer: Trainer, curriculum: OpenCurriculum) -> "CurriculumCallback":
@@ -59,15 +66,20 @@ class CurriculumCallback(Callback):
         if hasattr(self, "cursor"):  # A second fit with this Trainer is a resume without a file.
             position = self.cursor.position
             self._to_resume = identity_of(self.cursor.run.curriculum, position.epochs_begun)
-        self.cursor, self._evaluated = Cursor(run, position), None
+        self.cursor, self._scored, self._started = Cursor(run, position), None, time.time()
         self._epoch_limit.lower(trainer, epochs)
         trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
     def baselines(self) -> Baselines:
         """What forgetting is measured from: the checkpoint being scored, else this Trainer's own fit."""
-        if self._evaluated is None and hasattr(self, "cursor"):
-            return Baselines.of(self.chronicle.history, self.cursor.position.step, self.curriculum)
-        return self._evaluated or Baselines({}, {})
+        scored = self._scored
+        if scored is None and hasattr(self, "cursor"):
+            at, trained = self.cursor.position, self.cursor.run.curriculum
+            if trained is self.curriculum:
+                return Baselines.of(self.chronicle.history, at.step, trained)
+            scored = self.chronicle.history, at.step, identity_of(trained, at.epochs_begun)
+        history, step, identity = scored or (History(), 0, {})
+        return Baselines.of(history, step, self.curriculum).comparable(identity, self.curriculum)
 
     @property
     def stopped_together(self) -> bool:
@@ -90,7 +102,7 @@ class CurriculumCallback(Callback):
                     "This checkpoint holds no data position, so resuming would repeat or skip batches. It "
                     "wasn't trained with these DataModules: load its weights and start a new run instead."
                 )
-            self._evaluated = Baselines({}, {})
+            self._scored = History(), 0, {}
             return
         if saved["format"] > CHECKPOINT_FORMAT:
             raise ResumeError(
@@ -99,8 +111,7 @@ class CurriculumCallback(Callback):
             )
         history = History.from_dict(saved["history"])
         if not fitting:
-            baselines = Baselines.of(history, saved["position"]["step"], self.curriculum)
-            self._evaluated = baselines.comparable(saved["identity"], self.curriculum)
+            self._scored = history, saved["position"]["step"], saved["identity"]
             return
         self.cursor.position = Position(**saved["position"])
         self.chronicle = Chronicle(history, self.cursor.position.row)
@@ -119,11 +130,12 @@ class CurriculumCallback(Callback):
         self.chronicle.catch_up(cursor)
         checkpoint[CHECKPOINT_KEY] = {
             "format": CHECKPOINT_FORMAT,
+            "started": self._started,  # Tells the newest fit's checkpoints from others, whatever a copy does.
             "position": asdict(cursor.position),
             "identity": identity_of(cursor.run.curriculum, cursor.position.epochs_begun),
-            "history": self.chronicle.history.to_dict(),
+            "history": self.chronicle.for_checkpoint(),
             "metrics": {key: value.cpu() for key, value in trainer.callback_metrics.items()},
-            # After any exception but SIGTERM, the other ranks may never answer.
+            # After an exception, the other ranks may never answer.
             "random": self._generators.state(trainer, not trainer.interrupted or self.stopped_together),
         }
 
@@ -139,6 +151,8 @@ class CurriculumCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning doesn't start a resumed epoch again.
         self._enter_epoch(trainer)
+        if has_scheduler(trainer) and trainer.current_epoch in self.cursor.run.schedule:
+            trainer.accumulate_grad_batches = self.cursor.batching.accumulation
         # EarlyStopping and ModelCheckpoint may still have to act on the last validation.
         trainer.callback_metrics.update(self._saved_metrics)
         self._saved_metrics = {}
@@ -155,14 +169,20 @@ class CurriculumCallback(Callback):
         assert self._control is not None
         self._control.training_began = True
         self.cursor.position.validation_due = False
-        # A GradientAccumulationScheduler acts when an epoch starts, which a resumed one doesn't.
-        trainer.accumulate_grad_batches = self.cursor.batching.accumulation
-        self._generators.begin_batch(trainer)
+        if not internals.only_updates_statistics(trainer):
+            check_accumulation(trainer, self.cursor.batching.accumulation)
+            self._generators.begin_batch(trainer)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        check_accumulation(
+            trainer, self.cursor.batching.accumulation
+        )  # Other callbacks' hooks come after ours.
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._follow(trainer, even_without_step=batch_idx + 1 == self.cursor.batching.stop)
+        if not internals.only_updates_statistics(trainer):
+            self._follow(trainer, even_without_step=batch_idx + 1 == self.cursor.batching.stop)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _reset_metrics(pl_module)
@@ -177,6 +197,8 @@ class CurriculumCallback(Callback):
         if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
             self.cursor.position.validation_due = False
             self.chronicle.write(self._folder)
+            assert self._control is not None
+            self._control.note_validation()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._generators.restore_once(trainer)
@@ -190,13 +212,19 @@ class CurriculumCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._control is not None:
             self._control.release()
-        if isinstance(exception, LMDataError) and (
-            trainer.world_size > 1 or isinstance(exception, ResumeError)
-        ):
-            # Saving waits for ranks that are still training, and a refused resume has nothing worth saving.
-            for callback in trainer.checkpoint_callbacks:
-                if isinstance(callback, ModelCheckpoint):
-                    callback.save_on_exception = False
+        if isinstance(exception, ResumeError):  # A refused resume has nothing worth saving.
+            _skip_saving(trainer)
+        elif trainer.world_size > 1 and not self.stopped_together:
+            together = all_failed_alike(trainer.global_step)
+            # A sharded model can't be gathered from the middle of a step.
+            whole = isinstance(trainer.strategy, DDPStrategy) and not isinstance(
+                trainer.strategy, DeepSpeedStrategy
+            )
+            if not (together and whole):
+                _skip_saving(trainer)
+                logger.warning("Rank %d stops without a checkpoint, on %r", trainer.global_rank, exception)
+            if not together:
+                internals.end_other_ranks_at_exit(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._control is not None:
@@ -214,6 +242,8 @@ class CurriculumCallback(Callback):
         self.chronicle.catch_up(self.cursor)
 
     def _enter_epoch(self, trainer: Trainer) -> None:
+        if self.cursor.position.epoch not in self.cursor.run.schedule:
+            return  # StochasticWeightAveraging has added an epoch, which gets the last one's batches.
         self.cursor.enter_epoch()
         stage = self.cursor.run.schedule[self.cursor.position.epoch].stage
         trainer.progress_bar_metrics["stage"] = stage.name  # type: ignore[assignment]
@@ -234,3 +264,13 @@ def _reset_metrics(module: LightningModule) -> None:
     for each in module.modules():
         if isinstance(each, CurriculumMetrics):
             each.reset()
+
+
+def _skip_saving(trainer: Trainer) -> None:
+    """Pass over the checkpoint callbacks for this one exception. Saving waits for every rank."""
+
+    def skip(callback: Callback, *arguments: object) -> None:
+        del callback.on_exception
+
+    for callback in trainer.checkpoint_callbacks:
+        vars(callback)["on_exception"] = partial(skip, callback)

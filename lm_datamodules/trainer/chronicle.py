@@ -2,12 +2,12 @@
 
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lm_datamodules.batches.identity import Identity, scores_alike
 from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.errors import LMDataWarning
-from lm_datamodules.history import History, StageRecord
+from lm_datamodules.history import History, HistoryWriter, StageRecord
 from lm_datamodules.sampling.schedule import Epoch
 from lm_datamodules.trainer.position import Cursor
 
@@ -43,7 +43,7 @@ class Chronicle:
     """`row` is how far into the present epoch the history already counts."""
 
     def __init__(self, history: History, row: int = 0) -> None:
-        self.history, self.row = history, row
+        self.history, self.row, self._writer = history, row, HistoryWriter(history)
 
     def catch_up(self, cursor: Cursor) -> None:
         at, stages = cursor.position, self.history.stages
@@ -67,10 +67,14 @@ class Chronicle:
             validation.sets = {
                 name: scores for name, scores in validation.sets.items() if name not in changed
             }
+        self._writer = HistoryWriter(self.history)
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        return self._writer.for_checkpoint()
 
     def write(self, folder: Path | None) -> None:
         if folder is not None and self.history.validations:
-            self.history.save(folder)
+            self._writer.save(folder)
 
 
 def _warn_of_changed(

@@ -4,13 +4,18 @@ Lightning's own resume depends on which hook saved the checkpoint, and loses or 
 We overwrite its counters instead, so that every checkpoint looks as if saved between two batches.
 """
 
+import atexit
+import math
 import signal
+import time
 from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lm_datamodules.trainer.ranks import Poll
 
 _PHASES = ("ready", "started", "processed", "completed")
 
@@ -108,27 +113,43 @@ def trainer_would_validate(trainer: Trainer) -> bool:
     return type(loop.epoch_loop)._should_check_val_fx(loop.epoch_loop, loop._data_fetcher)
 
 
+def only_updates_statistics(trainer: Trainer) -> bool:
+    """Whether this is the extra epoch in which StochasticWeightAveraging renews batch norms' statistics."""
+    return bool(trainer.fit_loop._skip_backward)
+
+
+def end_other_ranks_at_exit(trainer: Trainer) -> None:
+    """Ranks that this one started may be in an NCCL collective, which doesn't notice that it has gone."""
+    if isinstance(launcher := trainer.strategy.launcher, _SubprocessScriptLauncher):
+        atexit.register(launcher.kill, signal.SIGKILL)
+
+
 class LoopControl:
-    """Takes over two of Lightning's decisions for the length of a fit: when to validate, and when to stop.
+    """Takes over Lightning's decisions on when to validate, stop and requeue, for the length of a fit.
 
     Validation runs when the Trainer's settings or `validation_due` call for it. Between a resume and the
     first batch only `validation_due` counts, since Lightning would repeat a validation that was done.
 
-    On SIGTERM, Lightning's ranks broadcast from inside their signal handlers, each at its own point of a
-    step, and then wait for each other for ever. Here the handler only takes note, and the ranks compare
-    notes before each batch, where Lightning has a collective for this purpose anyway.
+    Lightning acts on signals inside their handlers, and on a timed validation by each rank's own clock.
+    Ranks then enter collectives at different points of a step, and wait for each other for ever. Here a
+    handler only takes note, and the ranks compare notes and clocks before each batch.
     """
 
     def __init__(self, trainer: Trainer, validation_due: Callable[[], bool]) -> None:
         self._trainer, self._validation_due = trainer, validation_due
-        self.training_began = self.stopped_together = self._signalled = False
+        self.training_began = self.stopped_together = self._stop_wanted = self._requeue_wanted = False
+        self._poll = Poll(trainer.strategy.root_device)
+        self._validated_at, self._requeue_signal = time.monotonic(), 0
+        loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
         self._replaced: list[tuple[object, str, object]] = [
-            (trainer.fit_loop.epoch_loop, "_should_check_val_fx", self._should_validate)
+            (loop, "_should_check_val_fx", self._should_validate),
+            (loop, "advance", self._advance),
+            (signals, "_slurm_sigusr_handler_fn", self._note_requeue),
         ]
         if trainer.world_size > 1:
             self._replaced += [
-                (trainer._signal_connector, "_sigterm_notifier_fn", self._note_signal),
-                (trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", self._stop_if_signalled),
+                (signals, "_sigterm_notifier_fn", self._note_stop),
+                (loop, "_broadcast_sigterm_tensor", _nothing),
             ]
         for owner, name, replacement in self._replaced:
             setattr(owner, name, replacement)
@@ -137,18 +158,45 @@ class LoopControl:
         while self._replaced:
             delattr(*self._replaced.pop()[:2])
 
+    def note_validation(self) -> None:
+        self._validated_at = time.monotonic()
+        self._poll.withdraw("validate")
+
     def _should_validate(self, data_fetcher: object) -> bool:
         return self._trainer.enable_validation and (
             self._validation_due() or (self.training_began and trainer_would_validate(self._trainer))
         )
 
-    def _note_signal(self, number: object, frame: object) -> None:
-        self._signalled = True
+    def _note_stop(self, number: int, frame: object) -> None:
+        self._stop_wanted = True
 
-    def _stop_if_signalled(self) -> None:
-        if self._trainer.strategy.reduce_boolean_decision(self._signalled, all=False):
-            self.stopped_together = self._trainer._signal_connector.received_sigterm = True
-            if isinstance(self._trainer.strategy.launcher, _MultiProcessingLauncher):
-                # The parent would wait for ever for the results of ranks that exit with 0.
-                raise SIGTERMException(128 + signal.SIGTERM)
-            raise SIGTERMException
+    def _note_requeue(self, number: int, frame: object) -> None:
+        self._requeue_wanted, self._requeue_signal = True, number
+
+    def _advance(self, data_fetcher: Any) -> None:
+        trainer: Any = self._trainer
+        interval = trainer._val_check_time_interval
+        time_is_up = interval is not None and time.monotonic() - self._validated_at >= interval
+        wanted = self._poll.ask(stop=self._stop_wanted, requeue=self._requeue_wanted, validate=time_is_up)
+        if interval is not None:  # Lightning also restarts its own clock with every epoch's loader.
+            trainer._last_val_time = -math.inf if "validate" in wanted else math.inf
+        if "requeue" in wanted:
+            signals = trainer._signal_connector
+            type(signals)._slurm_sigusr_handler_fn(signals, self._requeue_signal, None)
+            self._requeue_wanted = False
+            self._poll.withdraw("requeue")
+        if "stop" in wanted:
+            self._stop()
+        loop = trainer.fit_loop.epoch_loop
+        type(loop).advance(loop, data_fetcher)
+
+    def _stop(self) -> None:
+        self.stopped_together = self._trainer._signal_connector.received_sigterm = True
+        if isinstance(self._trainer.strategy.launcher, _MultiProcessingLauncher):
+            # The parent would wait for ever for the results of ranks that exit with 0.
+            raise SIGTERMException(128 + signal.SIGTERM)
+        raise SIGTERMException
+
+
+def _nothing() -> None:
+    pass

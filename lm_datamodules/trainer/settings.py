@@ -1,12 +1,13 @@
-"""Read what decides a run from a live Trainer."""
+"""Read what decides a run from a live Trainer, and refuse what a run can't follow."""
 
 from collections.abc import Iterable
 from itertools import groupby
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import BatchSizeFinder, GradientAccumulationScheduler
 
 from lm_datamodules.batches.run_settings import RunSettings
+from lm_datamodules.errors import ConfigError
 
 
 def settings_of(trainer: Trainer, max_epochs: int = -1, epochs: int | None = None) -> RunSettings:
@@ -34,3 +35,25 @@ def accumulation_of(callbacks: Iterable[object], fixed: int, epochs: int | None)
     asked = sorted({0, *scheduler.epochs, *range(epochs or 0)})
     runs = groupby(asked, scheduler.get_accumulate_grad_batches)
     return {next(run): batches for batches, run in runs}
+
+
+def has_scheduler(trainer: Trainer) -> bool:
+    return any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks)  # type: ignore[attr-defined]
+
+
+def check_accumulation(trainer: Trainer, planned: int) -> None:
+    if trainer.accumulate_grad_batches != planned:
+        raise ConfigError(
+            f"Something set `accumulate_grad_batches` to {trainer.accumulate_grad_batches} in epoch "
+            f"{trainer.current_epoch}, whose steps were planned with {planned}. Give it to the Trainer, or "
+            "use a GradientAccumulationScheduler, whose `get_accumulate_grad_batches` may hold your own rule."
+        )
+
+
+def check_callbacks(trainer: Trainer) -> None:
+    if any(isinstance(each, BatchSizeFinder) for each in trainer.callbacks):  # type: ignore[attr-defined]
+        raise ConfigError(
+            "The batch size finder tries one size on one loader, but each stage has its own, and the run's "
+            "steps are planned from them. Try a `batch_size` for every stage at once, with "
+            "Trainer(limit_train_batches=3, limit_val_batches=3)."
+        )

@@ -1,0 +1,57 @@
+"""A sharded fit and its resume on two CPU ranks: `python -m tests.support.sharded_job FOLDER KIND`."""
+
+import json
+import sys
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from lm_datamodules.trainer.checkpoints import furthest
+from tests.support.training import Recorder, three_stages, tiny_gpt, trainer
+
+
+class FSDPOnCPU(FSDPStrategy):
+    """Lightning's own class asks for a GPU, which torch's FSDP doesn't need."""
+
+    def _setup_model(self, model):
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
+
+
+STRATEGIES = {
+    "fsdp": FSDPOnCPU,
+    "fsdp-shards": lambda: FSDPOnCPU(state_dict_type="sharded"),
+    "data-parallel": lambda: ModelParallelStrategy(2, 1),
+    "tensor-parallel": lambda: ModelParallelStrategy(1, 2),
+}
+
+
+def run(folder, kind, checkpoint=None):
+    """Decay and clipping are strong, so that the losses show it if either is lost."""
+    data = three_stages(folder.parent, batch_size=2 if kind in (None, "tensor-parallel") else 1)
+    recorder, saver = Recorder(), ModelCheckpoint(folder, "{step}", every_n_train_steps=8, save_top_k=-1)
+    sharing = {"strategy": STRATEGIES[kind](), "devices": 2} if kind else {}
+    fitter = trainer(
+        folder, callbacks=[recorder, saver], gradient_clip_val=0.7, log_every_n_steps=1, **sharing
+    )
+    # On this clock each step takes a second.
+    with mock.patch("lm_models.module.time", SimpleNamespace(perf_counter=count().__next__)):
+        fitter.fit(tiny_gpt(weight_decay=5, learning_rate=0.03), data, ckpt_path=checkpoint)
+    return {
+        "losses": [scores["loss"] for each in data.history.validations for scores in each.sets.values()],
+        "steps": list(recorder.steps.values()),
+        "tokens_a_step": float(fitter.callback_metrics["train/tokens_per_second"]),
+    }
+
+
+if __name__ == "__main__":
+    root, kind = Path(sys.argv[1]), sys.argv[2]
+    seen = [run(root / "whole", kind), run(root / "resumed", kind, root / "whole" / "step=8.ckpt")]
+    if torch.distributed.get_rank() == 0:
+        assert furthest(map(str, (root / "whole").glob("*.ckpt")), "position").endswith("step=24.ckpt")
+        (root / "seen.json").write_text(json.dumps(seen))

@@ -1,0 +1,23 @@
+"""FSDP and ModelParallelStrategy on two CPU ranks learn what one process does, and resume."""
+
+import json
+
+import pytest
+
+from tests.support.processes import free_port, run_python
+from tests.support.sharded_job import run
+from tests.support.training import write_corpora
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("kind", ["fsdp", "fsdp-shards", "data-parallel", "tensor-parallel"])
+def test_it_learns_the_same_and_resumes(tmp_path, kind):
+    write_corpora(tmp_path)
+    alone = run(tmp_path / "alone", None)
+    run_python("-m", "tests.support.sharded_job", tmp_path, kind, env={"MASTER_PORT": str(free_port())})
+    whole, resumed = json.loads((tmp_path / "seen.json").read_text())
+    assert whole["losses"] == pytest.approx(alone["losses"], abs=2e-3)
+    assert whole["tokens_a_step"] == pytest.approx(alone["tokens_a_step"])
+    assert resumed["losses"] == pytest.approx(whole["losses"], abs=1e-6)
+    assert resumed["steps"] == whole["steps"][8:]
