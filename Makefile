@@ -11,7 +11,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-gpu lint
 
 demo: $(VENV)/.core
 	$(BIN)/lightning fit --config configs/demo.yaml $(ARGS)
@@ -21,6 +21,11 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(PYTEST) -m slow $(ARGS)
+
+# Installs nothing, since a GPU machine may have no network. `make test-gpu ACCELERATOR=cpu` tries the steps.
+ACCELERATOR ?= cuda
+test-gpu:
+	PYTHON="$(or $(wildcard $(BIN)/python),$(PYTHON))" bash tests/on_gpu.sh $(ACCELERATOR)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

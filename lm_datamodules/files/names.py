@@ -37,12 +37,15 @@ def is_named_compressed(name: str) -> bool:
 def split_words(names: list[str]) -> list[frozenset[str]]:
     """The words of `SPLITS` in each name, below their shared folder: `a.valid.txt`, `dataDev.bin`."""
     shared = len(os.path.commonprefix(names).rpartition("/")[0])  # noqa: RUF071 (cut back to a folder)
+    everything = " ".join(name[shared:] for name in names).lower()
+    if not any(word in everything for word in SPLITS):  # The usual case, and much quicker for many files.
+        return [frozenset()] * len(names)
     words = (re.findall(r"[A-Z]*[a-z]+|[A-Z]+", name[shared:]) for name in names)
     return [frozenset(SPLITS.keys() & map(str.lower, each)) for each in words]
 
 
 def is_url(location: str) -> bool:
-    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", location) is not None
+    return "://" in location and re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", location) is not None
 
 
 def is_web(location: str) -> bool:

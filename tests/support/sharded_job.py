@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from lm_datamodules.trainer.checkpoints import furthest
 from tests.support.training import Recorder, three_stages, tiny_gpt, trainer
@@ -50,6 +52,9 @@ def run(folder, kind, checkpoint=None):
 
 
 if __name__ == "__main__":
+    # FSDP counts on a move to the CPU making a copy: it then frees or reuses the original.
+    FlatParamHandle.to_cpu = lambda handle: nullcontext()
+    torch.Tensor.cpu = torch.Tensor.clone
     root, kind = Path(sys.argv[1]), sys.argv[2]
     seen = [run(root / "whole", kind), run(root / "resumed", kind, root / "whole" / "step=8.ckpt")]
     if torch.distributed.get_rank() == 0:
