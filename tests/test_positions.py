@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 
-from lm_datamodules import LMDataError, LMDataWarning, plan
+from lm_datamodules import Corpus, LMDataError, LMDataWarning, RandomTokenSource, plan
 from tests.support.data import ready
 from tests.support.numbered import corpus, curriculum, epochs, name_of, served, stage, targets
 
@@ -67,6 +67,43 @@ def test_a_batch_of_short_rows_does_not_come_from_one_place():
     assert len(set(chunks)) > 6
 
 
+def test_many_lengths_are_still_shuffled_where_the_text_is_ample():
+    lengths = list(range(2, 33, 2))
+    one, other = (
+        epochs(curriculum(text(seq_len=lengths, tokens_per_epoch=96), seed=seed)) for seed in (0, 1)
+    )
+    assert set(counts(row for epoch in one for row in epoch).values()) == {1}
+    assert max(row[0] for epoch in one[:4] for row in epoch) > TOKENS / 2
+    assert all(ours[0] != theirs[0] for ours, theirs in zip(one, other, strict=True))
+
+
+def test_rows_from_few_stretches_are_shuffled_among_themselves_and_warned_of():
+    with pytest.warns(LMDataWarning, match="rows of 'a' come from about 1 stretch"):
+        first, _ = epochs(curriculum(text(seq_len=[100, 103], tokens_per_epoch=2500)))
+    assert first != sorted(first)
+
+
+def test_a_padded_last_window_is_not_cut_into_rows_without_text():
+    data = curriculum(stage("a", "a", tokens=1030, seq_len=[256, 8], tokens_per_epoch=512, drop_last=False))
+    assert list(map(len, epochs(data))) == [2, 64]
+
+
+@pytest.mark.filterwarnings("ignore::lm_datamodules.LMDataWarning")
+def test_a_draw_that_opens_two_passes_resumes_alike():
+    def data():
+        draws = [(1000, "1.999M"), (1023, "100k"), (2048, "100k"), (1000, "1M")]
+        stages = [
+            stage(f"s{n}", mix={"a": 1}, seq_len=length, tokens_per_epoch=tokens)
+            for n, (length, tokens) in enumerate(draws)
+        ]
+        source = RandomTokenSource(tokens=2_000_001)
+        return ready(curriculum(*stages, corpora=[Corpus(name="a", source=source, val_fraction=0)]))
+
+    loader, resumed = data().train_dataloader(epoch=0), data().train_dataloader(epoch=0)
+    resumed.load_state_dict(loader.state_dict())
+    assert targets(resumed) == targets(loader)
+
+
 def test_best_fit_rows_of_one_length_share_a_position():
     packed = corpus("a", packing="best_fit")
     halves = [stage(name, mix={"a": 1}, seq_len=48, tokens_per_epoch=960) for name in ("one", "two")]
@@ -97,12 +134,23 @@ class TestBranching:
         data = ready(curriculum(stage("stable", **stable), *later, corpora=corpora, **shared))
         data.train_dataloader(epoch=0).load_state_dict(loader.state_dict())
         assert targets(data.train_dataloader(epoch=0)) == before
-        return counts(before + targets(data.train_dataloader(epoch=1)))
+        return counts(
+            before + [row for n in range(len(later)) for row in targets(data.train_dataloader(epoch=n + 1))]
+        )
 
     @pytest.mark.parametrize(("seq_len", "tokens"), [(8, 3072), (16, 3072), (32, 1600), (64, 640)])
     def test_a_new_stage_gets_unread_text(self, seq_len, tokens):
         seen = self.branch(1024, stage("decay", mix={"a": 1}, seq_len=seq_len, tokens_per_epoch=tokens))
         assert set(seen.values()) == {1} and len(seen) == 1024 + tokens
+
+    @pytest.mark.filterwarnings("error::lm_datamodules.LMDataWarning")
+    def test_what_longer_rows_could_not_use_is_kept_for_later_short_ones(self):
+        later = [
+            stage(f"s{length}", mix={"a": 1}, seq_len=length, tokens_per_epoch=tokens)
+            for length, tokens in ((32, 256), (64, 128), (16, 2688))
+        ]
+        seen = self.branch(1024, *later)
+        assert set(seen.values()) == {1} and len(seen) == 4096
 
     def test_too_few_unread_rows_of_a_longer_length_are_warned_of(self):
         with pytest.warns(LMDataWarning, match="Corpus 'a': its open pass .* declare the later `seq_len`"):

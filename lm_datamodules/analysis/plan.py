@@ -91,7 +91,7 @@ def make_plan(data: BaseDataModule, settings: RunSettings) -> Plan:
         overlaps=overlaps,
         unchecked=unchecked,
         corpora=corpora,
-        notes=[*run.schedule.notes, *notes],
+        notes=[*run.schedule.notes, *run.curriculum.order.notes, *notes],
     )
 
 

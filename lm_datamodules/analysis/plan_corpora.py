@@ -89,11 +89,14 @@ def corpus_notes(curriculum: OpenCurriculum, corpora: list[PlannedCorpus]) -> It
         elif (
             each.repeated_tokens and each.estimated and (each.unique_tokens or 0) < 0.99 * each.source_tokens
         ):
-            yield (
-                f"{label}: about {each.repeated_tokens:,} tokens are repeated before the rest has come once. "
-                "Sliding windows, best-fit rows of different lengths and `order_version` 1 each keep a "
-                "position of their own, and rows that an epoch drops count as read."
-            )
+            cause = "Its open pass was laid out for other lengths than those added at the resume."
+            if each.name not in curriculum.order.cut_short:
+                cause = (
+                    "Sliding windows, best-fit rows of different lengths and `order_version` 1 each keep a "
+                    "position of their own, and rows that an epoch drops count as read."
+                )
+            count = f"about {each.repeated_tokens:,} tokens"
+            yield f"{label}: {count} are repeated before the rest has come once. {cause}"
         if each.tokens_by_stage:
             readers[digest(curriculum.splits[each.name]["train"].identity["source"])].append(each.name)
     for names in (names for names in readers.values() if len(names) > 1):

@@ -37,7 +37,7 @@ class Run:
         )
         self._steps = [self.batching(index).steps for index in range(self._distinct)]
         self._starts = list(accumulate(self._steps, initial=0))
-        for note in self.schedule.notes:
+        for note in (*self.schedule.notes, *curriculum.order.notes):
             warnings.warn(note, LMDataWarning, stacklevel=1)
 
     def batching(self, epoch: int, first_row: int = 0) -> TrainingBatching:

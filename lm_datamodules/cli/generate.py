@@ -10,7 +10,7 @@ import torch
 from lm_datamodules.cli import COMMANDS
 from lm_datamodules.errors import ConfigError, printable
 from lm_datamodules.tokenization import load_tokenizer
-from lm_datamodules.trainer.checkpoints import furthest
+from lm_datamodules.trainer.checkpoints import checkpoints_in, furthest
 
 _MODEL_PACKAGE = "lm_models"
 
@@ -74,11 +74,7 @@ def main(args: list[str]) -> None:
 
 
 def _find_checkpoint(path: Path) -> str:
-    if path.is_file():
-        return str(path)
-    found = furthest(
-        map(str, [path] if path.suffix == ".ckpt" and path.exists() else path.rglob("*.ckpt")), "file"
-    )
+    found = str(path) if path.is_file() else furthest(checkpoints_in(str(path)), "file")
     if found is None:
         raise ConfigError(f"There is no checkpoint at {path}. Give a .ckpt file, or a run's folder.")
     return found

@@ -1,8 +1,6 @@
 """`plan`: show what a config will train on. `inspect` reads its config the same way."""
 
 import logging
-import os
-import pickle
 import sys
 import warnings
 from contextlib import nullcontext, redirect_stdout
@@ -10,7 +8,6 @@ from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
-import torch
 from jsonargparse import ArgumentParser, Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.accelerators import AcceleratorRegistry
@@ -26,7 +23,8 @@ from lm_datamodules.batches.run_settings import RunSettings, batch_limit
 from lm_datamodules.cli import COMMANDS
 from lm_datamodules.cli.config import config_parser, load_data
 from lm_datamodules.errors import ConfigError, LMDataWarning, ResumeError
-from lm_datamodules.trainer.callback import CHECKPOINT_KEY
+from lm_datamodules.files.names import redact
+from lm_datamodules.trainer.checkpoints import CHECKPOINT_KEY, checkpoints_in, furthest, read_checkpoint
 from lm_datamodules.trainer.settings import accumulation_of
 
 # In the order in which a Trainer tries them.
@@ -53,20 +51,25 @@ def load_run(parser: ArgumentParser, args: list[str]) -> tuple[BaseDataModule, R
     with redirect_stdout(sys.stderr) if "--json" in args else nullcontext():
         data, config = load_data(parser, args)
     settings = _read_trainer(config.trainer, config.devices, data.num_epochs)
-    if config.ckpt_path is not None and os.path.isfile(config.ckpt_path):
+    if config.ckpt_path is not None:
+        last = config.ckpt_path in ("last", "hpc")
         with redirect_stdout(sys.stderr):
-            _follow(config.ckpt_path, ensure_open(data))
+            _follow(
+                str(config.trainer.default_root_dir or "." if last else config.ckpt_path), ensure_open(data)
+            )
     return data, settings, config
 
 
 def _follow(path: str, curriculum: OpenCurriculum) -> None:
     """A run that began with an earlier release, or with other later stages, has an order of its own."""
     try:
-        saved = torch.load(path, "cpu", weights_only=True, mmap=True)[CHECKPOINT_KEY]["identity"]
-        resume(curriculum, saved)
-    except (ResumeError, KeyError, RuntimeError, pickle.UnpicklingError) as error:
-        cause = error if isinstance(error, ResumeError) else "It isn't a checkpoint with a data position."
-        warnings.warn(f"This is a new run's order, not that of {path}. {cause}", LMDataWarning, stacklevel=1)
+        if (found := furthest(checkpoints_in(path), "position")) is None:
+            raise ConfigError("There is no checkpoint there.")
+        resume(curriculum, read_checkpoint(found)[CHECKPOINT_KEY]["identity"])
+        logger.info("Following the order of %s", redact(found))
+    except (ResumeError, ConfigError) as error:
+        message = f"This is a new run's order, not that of {redact(path)}. {error}"
+        warnings.warn(message, LMDataWarning, stacklevel=1)
 
 
 def show(text: str) -> None:

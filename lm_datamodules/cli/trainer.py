@@ -1,11 +1,9 @@
 """`fit`, `validate` and `test`, on LightningCLI."""
 
-import glob
 import warnings
 from pathlib import Path
 from typing import Any
 
-import fsspec
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
@@ -15,7 +13,7 @@ from lm_datamodules.errors import ConfigError, LMDataWarning
 from lm_datamodules.files.names import is_url
 from lm_datamodules.history import History
 from lm_datamodules.terminal import format_table
-from lm_datamodules.trainer.checkpoints import Need, furthest
+from lm_datamodules.trainer.checkpoints import Need, checkpoints_in, furthest
 
 
 def main(args: list[str]) -> None:
@@ -71,11 +69,8 @@ class _CLI(LightningCLI):
         )
         folders = {getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks} or {None}
         places = [(str(folder), "*.ckpt") if folder else usual for folder in folders]
-        paths: list[str] = []
-        for location, pattern in (*places, (trainer.default_root_dir, "hpc_ckpt_*.ckpt")):
-            files, root = fsspec.url_to_fs(location)
-            matches = files.glob(f"{glob.escape(root)}/{pattern}")
-            paths += map(files.unstrip_protocol, matches) if is_url(location) else matches
+        places.append((trainer.default_root_dir, "hpc_ckpt_*.ckpt"))
+        paths = [path for place in places for path in checkpoints_in(*place)]
         resuming: Need = "position" if isinstance(self.datamodule, BaseDataModule) else "resume"
         last = furthest(
             paths, resuming if fitting else "weights", weights_only, quiet=not trainer.is_global_zero

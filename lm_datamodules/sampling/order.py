@@ -1,6 +1,6 @@
 """Which text fills which row: every epoch's draws, laid onto the passes over their corpora."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +14,10 @@ from lm_datamodules.sampling.passes import Leg, Reading, chunk_for
 from lm_datamodules.sampling.schedule import Draw, Schedule
 
 LATEST_VERSION = 2
+
+# An epoch's rows of a corpus count as poorly shuffled if they come from fewer stretches than this, and each
+# has more rows than this.
+_FEW = 16
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ class Order:
     Attributes:
         cut_short: The corpora that start a new pass with text unread, as the recorded chunks fit a later
             length badly.
+        notes: A sentence for each corpus whose rows come from few stretches of its text in some epoch.
     """
 
     def __init__(
@@ -78,9 +83,12 @@ class Order:
         chunks: Iterable[Sequence[Any]] = (),
     ) -> None:
         self.version, self._schedule, self._begun = version, schedule, begun
-        self._chunks = {(epoch, name, multiple): size for epoch, name, multiple, size in chunks}
+        self._chunks: dict[tuple[int, str, int], int] = {
+            (epoch, name, rows): size for epoch, name, rows, size in chunks
+        }
         self._routes: list[list[Route]] = [[] for _ in schedule.epochs]
         self.cut_short: list[str] = []
+        self.notes: list[str] = []
         by_position: dict[Hashable, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for epoch in schedule.epochs:
             for number, draw in enumerate(epoch.draws):
@@ -111,23 +119,37 @@ class Order:
         for index, numbers in visits:
             alike = [self._schedule.epochs[index].draws[number] for number in numbers]
             draws.append(replace(alike[0], rows=sum(draw.rows for draw in alike)))
+        coarse = []
         for at, ((index, numbers), draw) in enumerate(zip(visits, draws, strict=True)):
             legs = reading.draw(draw.stream, draw.extent, draw.rows, partial(self._chunk, index, draws, at))
             self._routes[index].append(Route(numbers, legs))
+            stretches = sum(leg.stretches for leg in legs)
+            if draw.extent.shuffle and stretches < min(_FEW, draw.rows / _FEW):
+                coarse.append((stretches, index, draw.rows))
+        if coarse:
+            stretches, index, rows = min(coarse)
+            self.notes.append(
+                f"In epoch {index}, the {rows:,} rows of '{draws[0].extent.corpus}' come from about "
+                f"{stretches} stretch(es) of its text, since one pass has to fit all its row lengths without "
+                "a repeat. Take lengths with a smaller common multiple, or longer epochs."
+            )
         if reading.cut_short:
             self.cut_short.append(draws[0].extent.corpus)
 
-    def _chunk(self, epoch: int, draws: list[Draw], at: int, rows: int, multiple_of: int) -> int:
+    def _chunk(self, epoch: int, draws: list[Draw], at: int, rows: int) -> int | None:
         """The chunk size for a pass of which `draws[at]` takes `rows`, and the later draws the rest."""
-        extent, key = draws[at].extent, (epoch, draws[at].stream.corpus, multiple_of)
-        if epoch < self._begun or not extent.shuffle:
-            return int(self._chunks.get(key, extent.step))
-        lengths, taken = {extent.step}, rows * extent.step
+        extent, key = draws[at].extent, (epoch, draws[at].stream.corpus, rows)
+        if epoch < self._begun:
+            return self._chunks.get(key)
+        by_length, taken = Counter({extent.step: rows}), rows * extent.step
+        count: int | None = len(draws) - at
         for later in range(at + 1, len(draws)):
-            if taken >= (extent.windows * extent.step if len(lengths) == 1 else extent.size):
+            if taken >= (extent.windows * extent.step if len(by_length) == 1 else extent.size):
+                count = None
                 break
-            lengths.add(draws[later].extent.step)
+            by_length[draws[later].extent.step] += draws[later].rows
             taken += draws[later].rows * draws[later].extent.step
-        if (chunk := chunk_for(lengths, extent.size, multiple_of)) != extent.step:
-            self._chunks[key] = chunk
-        return chunk
+        if len(by_length) == 1:
+            return None
+        self._chunks[key] = chunk_for(by_length, extent.size, count)
+        return self._chunks[key]

@@ -8,13 +8,15 @@ window.
     pass     2 2 2 2 0 0 0 0 3 3 3 3 1 1 1 1
     draws    a a a a a a b-b c-c-c-c c-c-c-c      6 rows of 1, then 1 of 2, then 2 of 4
 
-A change of length passes over less than one row. Sliding windows and best-fit rows can't be cut anew, so each
-length of those has a position of its own.
+A change of length passes over less than one row. Where the common multiple is large, a short draw would come
+from a few long stretches, so `chunk_for` takes a smaller chunk and passes over the end of each.
+
+Sliding windows and best-fit rows can't be cut anew, so each length of those has a position of its own.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -26,8 +28,10 @@ from lm_datamodules.sampling.permutation import shuffle_key, shuffled
 
 # Rows are shuffled again among those of this many chunks, so that a batch doesn't come from one place.
 _GROUP_CHUNKS = 4096
-# Lengths with a huge common multiple get chunks of a 256th of the corpus, but of at least 128 rows.
-_LEAST_CHUNKS, _LEAST_ROWS = 256, 128
+# A common multiple is taken if it is at most this many of the longest rows.
+_EXACT_ROWS = 16
+# Else, a pass that is read to its end passes over at most one part in this many.
+_WASTE = 128
 # The most chunks that are gone through to find the unread ones, after a resume with a longer row.
 _MOST_LISTED = 2**25
 _UNCUT = 2**62
@@ -103,6 +107,7 @@ class Leg:
         """Where the leg's rows start in the text."""
         of, step = self.of, self.extent.step
         if not of.chunks:
+            ranks = self._regrouped(ranks, self.rows) if self.extent.shuffle else ranks
             return (self.first + ranks) % of.rows(self.extent) * step
         if of.chunk == step and not of.tail:
             return of.chunks_at(self.first + ranks) * step
@@ -112,6 +117,11 @@ class Leg:
         chunks = np.where(numbers < of.chunks, of.chunks_at(numbers), of.chunks)
         places: Ints = chunks * of.chunk + (rows - numbers * each) * step
         return places
+
+    @property
+    def stretches(self) -> int:
+        """About how many separate stretches of the text its rows come from."""
+        return -(-self.rows // (self.of.chunk // self.extent.step))
 
     def _regrouped(self, ranks: Ints, size: int) -> Ints:
         key = shuffle_key(self.of.key, self.of.number, self.first, self.extent.step)
@@ -124,8 +134,8 @@ class Leg:
         return ranks
 
 
-# Picks a chunk size for a pass, given the rows that this draw still wants and a size to be a multiple of.
-ChooseChunk = Callable[[int, int], int]
+# Picks a pass's chunk size, given the rows that this draw still wants. None: the pass has one length.
+ChooseChunk = Callable[[int], int | None]
 
 
 class Reading:
@@ -134,6 +144,7 @@ class Reading:
     def __init__(self, seed: int = 0) -> None:
         self._seed, self._opened = seed, Counter[Stream]()
         self._pass: Pass | None = None
+        self._set_aside: list[Pass] = []  # What the pass has left besides, in chunks too short for a draw.
         self._place = self.finished = 0
         self._size = 1
         self._misfit = self.cut_short = False
@@ -151,61 +162,86 @@ class Reading:
     def draw(self, stream: Stream, extent: Extent, rows: int, choose: ChooseChunk | None = None) -> list[Leg]:
         """The next `rows` rows. Without `choose`, the text is taken as unshuffled."""
         legs, self._size = [], extent.size
-        if rows and self._pass is not None:
-            if self._pass.chunk < extent.step and choose is not None:
-                self._join_unread(self._pass, extent, choose(rows, self._pass.chunk))
+        while rows and (self._pass or self._take_up_again(extent)):
+            assert self._pass is not None
+            if self._pass.chunk < extent.step:
+                self._join_unread(self._pass, extent)
             legs.append(self._take(extent, rows))
             rows -= legs[-1].rows
+        shuffle = extent.shuffle and choose is not None
         if whole := rows // extent.windows:
-            first = self._open(stream, extent, choose and extent.step, whole)
+            first = self._open(stream, extent, shuffle, None, whole)
             legs.append(Leg(first, extent, 0, whole * extent.windows, self.finished))
             self.finished, rows = self.finished + whole, rows % extent.windows
         while rows:
-            self._pass = self._open(stream, extent, choose and choose(rows, 1), 1)
+            self._pass = self._open(stream, extent, shuffle, choose(rows) if choose and shuffle else None, 1)
             legs.append(self._take(extent, rows))
             rows -= legs[-1].rows
         return [leg for leg in legs if leg.rows]
 
-    def _open(self, stream: Stream, extent: Extent, chunk: int | None, count: int) -> Pass:
+    def _open(self, stream: Stream, extent: Extent, shuffle: bool, chunk: int | None, count: int) -> Pass:
         number, key = self._opened[stream], shuffle_key(self._seed, *stream)
         self._opened[stream] += count
         self.cut_short |= self._misfit
         self._misfit = False
-        if chunk is None or not extent.shuffle:
+        if not shuffle:
             return Pass(_UNCUT, 0, extent.size, key, number)
-        if chunk == extent.step:
-            return Pass(chunk, extent.windows, 0, key, number)
+        if chunk is None:
+            return Pass(extent.step, extent.windows, 0, key, number)
         return Pass(chunk, *divmod(extent.size, chunk), key, number)
 
     def _take(self, extent: Extent, rows: int) -> Leg:
         of, step = self._pass, extent.step
         assert of is not None
         each, total = of.chunk // step, of.rows(extent)
-        self._misfit |= bool(of.chunks) and of.chunk % step * _LEAST_ROWS > of.chunk
+        self._misfit |= bool(of.chunks) and of.chunk % step * _WASTE > of.chunk
         number, within = divmod(self._place, of.chunk)
         first = min(total, number * each + min(each, -(-within // step)))
         leg = Leg(of, extent, first, min(rows, total - first), self.finished)
         if first + leg.rows == total:
-            self._pass, self._place, self.finished = None, 0, self.finished + 1
+            self._pass, self._place = None, 0
+            self.finished += not self._set_aside
         else:
             number, within = divmod(first + leg.rows, each)
             self._place = number * of.chunk + within * step
         return leg
 
-    def _join_unread(self, of: Pass, extent: Extent, chunk: int) -> None:
-        """Go on with those runs of unread chunks that make up a larger one."""
-        self._misfit, joined = True, chunk // of.chunk
-        listed = np.empty(0, np.int64)
-        if (count := extent.size // chunk) * joined <= _MOST_LISTED:
-            unread = np.zeros(extent.size // of.chunk + 1, np.bool_)
+    def _join_unread(self, of: Pass, extent: Extent) -> None:
+        """Go on with those runs of unread chunks that make up a row, and set the others aside."""
+        joined, listed = -(-extent.step // of.chunk), np.empty(0, np.int64)
+        if (count := extent.size // of.chunk) > _MOST_LISTED:
+            self._misfit = True
+        else:
+            unread = np.zeros(count + 1, np.bool_)
             for start in range(-(-self._place // of.chunk), of.chunks, 2**18):
                 unread[of.chunks_at(np.arange(start, min(start + 2**18, of.chunks)))] = True
-            listed = np.flatnonzero(unread[: count * joined].reshape(count, joined).all(axis=1))
-        self._pass, self._place = Pass(chunk, len(listed), 0, of.key, of.number, listed), 0
+            runs = unread[: count // joined * joined].reshape(-1, joined)
+            listed = np.flatnonzero(runs.all(axis=1))
+            runs[listed] = False
+            if (others := np.flatnonzero(unread[:count])).size:
+                self._set_aside.append(Pass(of.chunk, len(others), 0, of.key, of.number, others))
+        self._pass, self._place = Pass(joined * of.chunk, len(listed), 0, of.key, of.number, listed), 0
+
+    def _take_up_again(self, extent: Extent) -> bool:
+        if self._set_aside and self._set_aside[-1].chunk < extent.step:
+            self._set_aside, self._misfit, self.finished = [], True, self.finished + 1
+        self._pass = self._set_aside.pop() if self._set_aside else None
+        return self._pass is not None
 
 
-def chunk_for(lengths: Collection[int], size: int, multiple_of: int) -> int:
-    """A size that these row lengths divide. Failing that, one of which they waste under 1%."""
-    common, longest = math.lcm(multiple_of, *lengths), max(lengths)
-    most = max(size // _LEAST_CHUNKS // longest, _LEAST_ROWS) * longest
-    return common if common <= most else most // multiple_of * multiple_of
+def chunk_for(rows: Mapping[int, int], size: int, draws: int | None) -> int:
+    """A small chunk for a pass that gives so many `rows` of each length.
+
+    `draws` is how many draws take them, if nothing is drawn after those. Then what a chunk passes over
+    doesn't matter, as long as the pass has chunks enough.
+    """
+    common, longest = math.lcm(*rows), max(rows)
+    if common <= _EXACT_ROWS * longest:
+        return common
+    for chunk in range(longest, _WASTE * longest, longest):
+        needed = sum(count // (chunk // length) for length, count in rows.items())
+        if draws is not None and needed + 2 * draws <= size // chunk:
+            return chunk
+        if all(chunk % length * _WASTE <= chunk for length in rows):
+            return chunk
+    return _WASTE * longest

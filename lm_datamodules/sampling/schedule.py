@@ -175,7 +175,8 @@ class Schedule:
                 f"{stage.label}: '{name}' gets a share of {tokens / total:.3g}, not the {share:.3g} asked"
             )
             if (extent := epochs[0].draws[number].extent).corpus in capped:
-                yield f"{figures}, to stay within its `max_passes` of {float(extent.max_passes or 0):g}."
+                most = float(extent.max_passes or 0)
+                yield f"{figures}, to stay within its `max_passes` of {most:g}. The others grow to match."
             elif not tokens:
                 yield f"{figures}: the stage is too short to give it a row. Raise its weight."
             elif not capped and abs(tokens - share * total) > max(_NOTICEABLE * share * total, slack):

@@ -1,5 +1,6 @@
 """Whether a plain path, folder, glob or URL means text or ready-made tokens."""
 
+import json
 import os
 import re
 import warnings
@@ -9,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from lm_datamodules.errors import LMDataError, LMDataWarning, SourceError
+from lm_datamodules.errors import LMDataError, LMDataWarning, SourceError, list_some
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.files.names import format_by_name, is_web, normalized, shown
 from lm_datamodules.sources.records import TEXT_COLUMNS, matching_columns
@@ -24,6 +25,9 @@ _DESCRIPTIONS = re.compile(
     r"(?<![a-z])(readme|licen[cs]e|change(log|s)|notes|card|config|meta|metadata|infos?|stats|statistics|state"
     r"|summary|index|manifest|args|params|tokenizer|tokens|vocab|encoder)(?![a-z]).*\.(json|md|rst)$"
 )
+_ABOUT = re.compile(r"readme|licen[cs]e|(\D*[_-])?(change(log|s)|notes|card|config|meta(data)?|info|stats)\.")
+# What belongs with token files, however large it is.
+_COMPANIONS = re.compile(r"tokenizer|vocab|encoder|merges|\.(idx|index|metadata|loss)$")
 _LARGEST_DESCRIPTION = 1 << 20
 
 
@@ -51,6 +55,8 @@ def is_token_path(value: object, memo: Memo | None = None) -> bool:
         found = next((file for file in files if file.lower().endswith(_TOKEN_SUFFIXES)), None)
         tokens = tokens or found
         texts = texts or (next(filter(_is_corpus, files), None) if found else location)
+        if found and not texts:
+            _warn_of_larger_files(files)
     if tokens and texts:
         raise SourceError(
             f"The source holds both token files ({shown(tokens)}) and text ({shown(texts)}), and a stage "
@@ -61,8 +67,10 @@ def is_token_path(value: object, memo: Memo | None = None) -> bool:
 
 def _is_corpus(location: str) -> bool:
     name = os.path.basename(location).lower()
-    if not format_by_name(name) or _NOTES.fullmatch(name) or _DESCRIPTIONS.search(name):
+    if not format_by_name(name) or _NOTES.fullmatch(name):
         return False
+    if _DESCRIPTIONS.search(name):
+        return _holds_records(location) if name.endswith(".json") else not _ABOUT.match(name)
     if name.endswith(".json") and _holds_settings(location):
         warnings.warn(
             f"{shown(location)} is taken to describe the token files beside it, and is not trained on. If it "
@@ -72,6 +80,38 @@ def _is_corpus(location: str) -> bool:
         )
         return False
     return True
+
+
+def _holds_records(location: str) -> bool:
+    """Whether a JSON file begins with a record that has text."""
+    with suppress(OSError, ValueError), open(location, encoding="utf-8-sig", errors="replace") as file:
+        first, _ = json.JSONDecoder().raw_decode(file.read(_LARGEST_DESCRIPTION).lstrip("[ \t\n"))
+        columns = (
+            [key for name in TEXT_COLUMNS for key in matching_columns(first, name)]
+            if isinstance(first, dict)
+            else []
+        )
+        return any(isinstance(first[key], str | list) for key in columns)
+    return False
+
+
+def _warn_of_larger_files(files: list[str]) -> None:
+    """Text under a name of no known format would otherwise lose to a stray array in silence."""
+    sizes = {file: os.path.getsize(file) for file in files if os.path.isfile(file)}
+    tokens = sum(size for file, size in sizes.items() if file.lower().endswith(_TOKEN_SUFFIXES))
+    names = {file: os.path.basename(file).lower() for file in sizes}
+    others = [
+        file
+        for file, name in names.items()
+        if not (name.endswith(_TOKEN_SUFFIXES) or _COMPANIONS.search(name))
+    ]
+    if sum(sizes[file] for file in others) > max(tokens, 4096):
+        warnings.warn(
+            f"Only token files are read from this source, though the files that are left out are larger: "
+            f"{list_some(map(shown, others), 5)}. If those are the text, name them with a glob.",
+            LMDataWarning,
+            stacklevel=1,
+        )
 
 
 def _holds_settings(location: str) -> bool:

@@ -1,5 +1,6 @@
 """Find the newest fit's furthest checkpoint, by what the files hold and not by their times."""
 
+import glob
 import math
 import pickle
 import re
@@ -58,8 +59,17 @@ def read_checkpoint(path: str, weights_only: bool = True) -> dict[str, Any]:
     return content
 
 
+def checkpoints_in(location: str, pattern: str = "**/*.ckpt") -> list[str]:
+    """Those in a folder, or `location` itself if that is a checkpoint."""
+    files, root = fsspec.url_to_fs(location)
+    if files.isfile(root) or (root.endswith(".ckpt") and files.exists(root)):
+        return [location]
+    matches = files.glob(f"{glob.escape(root)}/{pattern}")
+    return list(map(files.unstrip_protocol, matches) if is_url(location) else matches)
+
+
 def furthest(paths: Iterable[str], need: Need, weights_only: bool = True, quiet: bool = False) -> str | None:
-    """None if there is no whole checkpoint. It warns of each that it passes over and that may be further."""
+    """None if there is no whole checkpoint. It warns of each unusable one that may be further."""
     found = [_look_at(path, need, weights_only) for path in sorted(set(paths))]
     _fill_in(found)
     usable = [each for each in found if each.fault is None]

@@ -8,6 +8,7 @@ import pytest
 from lm_models import GPTModule
 
 from lm_datamodules import report
+from lm_datamodules.cli import main
 from tests.released import api, cases
 from tests.support.data import ready
 from tests.support.hub import hub_fixture  # noqa: F401
@@ -94,3 +95,14 @@ def test_a_loader_position_resumes_with_the_batches_that_it_would_have_had(name)
 def test_a_history_file_still_gives_a_report(tmp_path):
     page = report(["runs/half-then-replay"], tmp_path / "report.html").read_text()
     assert "half-then-replay" in page and "image/svg" in page
+
+
+@pytest.mark.parametrize("given", ["runs/growing/middle.ckpt", "runs/growing", "last", "runs/groing"])
+def test_inspect_follows_a_checkpoints_order_or_says_that_it_does_not(given, capsys, recwarn):
+    stage = {"name": "a", "source": cases.A, "seq_len": [8, 16, 32], "tokens_per_epoch": 960}
+    data = {"tokenizer": "bytes", "seed": 5, "stages": [stage | {"batch_size": 3, "val_fraction": 0.1}]}
+    options = ["--data", json.dumps(data), "--trainer.default_root_dir", "runs/growing", "--ckpt_path", given]
+    main(["inspect", "--step", "45", "--json", *options])
+    shown = [row["input_ids"] for row in json.loads(capsys.readouterr().out)["batches"][0]["rows"]]
+    warned = any("a new run's order" in str(each.message) for each in recwarn)
+    assert (shown == frozen("runs")["growing"]["steps"][0]) == (given != "runs/groing") == (not warned)

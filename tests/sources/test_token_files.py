@@ -371,6 +371,23 @@ def test_a_stray_array_beside_any_kind_of_text_is_not_trained_on(data, ending):
             is_token_path(value)
 
 
+@pytest.mark.parametrize(
+    "name", ["clinical_notes.json", "state_of_the_union.json", "notes-01.md", "index.rst"]
+)
+def test_text_that_is_named_like_a_description_is_not_passed_over(data, name):
+    write(data / name, b'[\n {"text": "a"}, {"text": "b"}]')
+    npy(data / "labels.npy")
+    with pytest.raises(SourceError, match=f"both token files .* and text .*{name}"):
+        is_token_path(data)
+
+
+def test_larger_files_of_no_known_format_are_warned_of(data):
+    write(data / "part-00000", b"Some text. " * 9000)
+    npy(data / "labels.npy")
+    with pytest.warns(LMDataWarning, match="left out are larger: .*part-00000"):
+        assert is_token_path(data)
+
+
 def test_files_that_describe_the_tokens_are_not_taken_for_text(data):
     nanogpt(data / "a.bin")
     for name in ("NOTES.md", "meta.json", "dataset_info.json", "special_tokens_map.json", "run-stats.json"):
