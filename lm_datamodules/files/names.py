@@ -1,7 +1,10 @@
-"""What a path or URL says by its name alone: its format, its split, and which parts of it are secret."""
+"""What a path or URL says by its name: its format, its split, its secret parts, and what a typo meant."""
 
 import os
 import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import PurePath
 from urllib.parse import urlsplit
 
 from lm_datamodules.errors import printable
@@ -78,3 +81,34 @@ def shown(location: str) -> str:
     if is_url(location):
         location = redact(location.partition("?")[0] if is_web(location) else location)
     return location if location.isprintable() else printable(location)
+
+
+def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The likeliest right spelling of `name`, whatever its letter case."""
+    by_lower = {each.lower(): each for each in sorted(names)}
+    close = get_close_matches(name.lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[close[0]] if close else None
+
+
+def did_you_mean(meant: str | None) -> str:
+    """A sentence to add to a message, with its leading space, or nothing if there is no guess."""
+    return f" Did you mean `{printable(meant)}`?" if meant else ""
+
+
+def nearest_file(path: str) -> str | None:
+    """The existing local path that a missing one was likely meant to be. Any part of it may be misspelt."""
+    found = ""
+    for part in PurePath(path).parts:
+        if not os.path.lexists(os.path.join(found, part)):
+            try:
+                names = os.listdir(found or ".")
+            except (OSError, ValueError):
+                return None
+            # First without the extension, or every .jsonl file would resemble every other.
+            stem = nearest(part.partition(".")[0], {name.partition(".")[0] for name in names})
+            alike = [name for name in names if name.partition(".")[0] == stem]
+            if (close := nearest(part, alike, cutoff=0)) is None:
+                return None
+            part = close
+        found = os.path.join(found, part)
+    return found if os.path.normpath(found) != os.path.normpath(path) else None

@@ -8,7 +8,15 @@ import warnings
 from lm_datamodules.errors import LMDataWarning, SourceError, list_some, printable
 from lm_datamodules.files.listing import match, walk
 from lm_datamodules.files.memo import Memo
-from lm_datamodules.files.names import EXTENSIONS, SPLITS, format_by_name, shown, split_words
+from lm_datamodules.files.names import (
+    EXTENSIONS,
+    SPLITS,
+    did_you_mean,
+    format_by_name,
+    nearest_file,
+    shown,
+    split_words,
+)
 from lm_datamodules.files.remote import RemoteFile, remote_files
 
 _NOTES = ("readme", "license", "licence", "dataset_info", "dataset_infos", "state", "_success", "_metadata")
@@ -24,7 +32,8 @@ def expand(location: str, any_extension: bool) -> list[str]:
     if os.path.lexists(location):
         return [location]
     if not glob.has_magic(location):
-        raise SourceError(f"{printable(location)} doesn't exist. {_neighbours(location)}")
+        meant = did_you_mean(nearest_file(location))
+        raise SourceError(f"{printable(location)} doesn't exist.{meant or f' {_neighbours(location)}'}")
     files, folders = match(location)
     if "**" not in location:
         files += (name for folder in folders for name in _folder_files(folder, any_extension))
