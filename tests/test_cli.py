@@ -149,7 +149,7 @@ def test_train_tokenizer_sees_only_training_text(lightning):
         (("fit", *RUN, "--data.stages.x.seq_len", "4"), "NAME is one of a, b"),
         (("fit", *RUN, "--data.stages.seq_len", "4"), "NAME is one of a, b"),
         (("fit", *RUN, "--data.stages.b.replay_ratio", "1.5"), "error: Stage 'b': `replay_ratio` must be"),
-        (("fit", *RUN, "--data.stages.b.replay_rate", "0.5"), "no such setting. Try replay_ratio"),
+        (("fit", *RUN, "--data.stages.b.replay_rate", "0.5"), "Did you mean `replay_ratio`"),
         (("validate", *RUN, "--ckpt_path", "best"), "no checkpoint best"),
         (("prepare", *RUN, "--data.stages.a.source", "gone.txt"), "error: Stage 'a': gone.txt"),
         (("fit", *RUN, "--ckpt_path", "gone.ckpt"), "no checkpoint gone.ckpt"),

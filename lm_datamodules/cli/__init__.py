@@ -8,6 +8,7 @@ import warnings
 from importlib import import_module
 
 from lm_datamodules.errors import LMDataError, LMDataWarning, printable
+from lm_datamodules.files.names import did_you_mean, nearest
 
 COMMANDS = {
     "fit": "Train a model on a stage or a curriculum",
@@ -56,6 +57,8 @@ def _exit_with_usage(args: list[str]) -> None:
     if args[:1] in (["-h"], ["--help"]):
         print(usage)
         sys.exit(0)
+    if args and (meant := nearest(args[0], COMMANDS)):
+        sys.exit(f"error: there is no command {args[0]!r}.{did_you_mean(meant)}")
     sys.exit(f"error: there is no command {args[0]!r}\n\n{usage}" if args else usage)
 
 

@@ -1,23 +1,48 @@
 """Read a training config and its overrides, the same way for every command."""
 
-from collections.abc import Sequence
-from difflib import get_close_matches
+import re
+from argparse import SUPPRESS, ArgumentError
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import ActionConfigFile, ArgumentParser, Namespace
+from jsonargparse import ActionConfigFile, ArgumentParser, Namespace, get_loader, set_dumper
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 import lm_datamodules
 from lm_datamodules.base import BaseDataModule
+from lm_datamodules.cli.building import naming_constructors
+from lm_datamodules.cli.help import help_topic, show_help
+from lm_datamodules.cli.mistakes import explain, no_such_setting, shortened
+from lm_datamodules.cli.places import ConfigPlace, as_plain
+from lm_datamodules.cli.schema import SECTIONS
 from lm_datamodules.errors import ConfigError
+from lm_datamodules.files.names import did_you_mean, nearest, nearest_file
 
 # `--data.LIST.NAME.SETTING` overrides one entry of these lists.
 _NAMED_OPTIONS = ("--data.stages.", "--data.corpora.")
 # Without a `class_path`, `model` and `data` hold these classes' settings. They are arguments and not the
 # parser's defaults, because a default class would pass its own defaults on to the class that replaces it.
-_DEFAULT_CLASSES = ["--model=lm_models.GPTModule", "--data=lm_datamodules.CurriculumDataModule"]
+_DEFAULT_CLASSES = [f"--{part}={SECTIONS[part].class_path}" for part in ("model", "data")]
+
+
+class _QuotingDumper(yaml.SafeDumper):
+    """The parser reads 1e3 as a number. PyYAML doesn't, and so would write that text without quotes."""
+
+
+_QuotingDumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+$"), "-+0123456789"
+)
+
+
+def _dump(config: Any) -> str:
+    return yaml.dump(config, Dumper=_QuotingDumper, allow_unicode=True, sort_keys=False)
+
+
+set_dumper("yaml", _dump)
 
 
 def add_model_and_data(parser: ArgumentParser) -> None:
@@ -27,12 +52,12 @@ def add_model_and_data(parser: ArgumentParser) -> None:
 
 def config_parser(command: str, description: str) -> ArgumentParser:
     """A parser for a command that takes all that `fit` takes. The command adds its own options."""
-    parser = ArgumentParser(prog=f"lightning {command}", description=description)
+    parser = ArgumentParser(prog=f"lightning {command}", description=description, exit_on_error=False)
     parser.add_argument(
         "-c", "--config", action=ActionConfigFile, help="A YAML file, or a shipped config's name."
     )
     for ignored in ("seed_everything", "ckpt_path", "weights_only"):
-        parser.add_argument(f"--{ignored}", type=Any, help="==SUPPRESS==")
+        parser.add_argument(f"--{ignored}", type=Any, help=SUPPRESS)
     parser.add_class_arguments(Trainer, "trainer", fail_untyped=False, instantiate=False, sub_configs=True)
     add_model_and_data(parser)
     return parser
@@ -43,15 +68,25 @@ def load_data(parser: ArgumentParser, args: Sequence[str]) -> tuple[BaseDataModu
     config = parse(parser, args)
     builder = ArgumentParser()
     builder.add_subclass_arguments(LightningDataModule, "data", fail_untyped=False)
-    data = builder.instantiate(Namespace(data=config.data)).data
+    with naming_constructors(Namespace(data=config.data)):
+        data = builder.instantiate(Namespace(data=config.data)).data
     if not isinstance(data, BaseDataModule):
         raise ConfigError(f"`data` is a {type(data).__name__}. This command needs a stage or a curriculum.")
     return data, config
 
 
-def parse(parser: ArgumentParser, args: Sequence[str], prefix: str = "") -> Namespace:
-    """Parse `args`, with shipped configs found by name and stages and corpora overridden by name."""
+def parse(parser: ArgumentParser, args: Sequence[str], subparser: ArgumentParser | None = None) -> Namespace:
+    """Parse `args`, with shipped configs found by name and stages and corpora overridden by name.
+
+    With a `subparser`, `args` start with its command.
+    """
+    own = subparser or parser
+    command, args = (list(args[:1]), args[1:]) if subparser else ([], args)
+    prefix = f"{command[0]}." if command else ""
     args = [part for arg in args for part in _split_option(arg)]
+    if (topic := help_topic(args)) is not None:
+        show_help(own, (command or own.prog.split())[-1], topic)
+        raise SystemExit(0)
     if not any(arg.startswith(("-c", "--config", "--data", "-h")) or "help" in arg for arg in args):
         raise ConfigError(f"Give a config with --config: a YAML file, or one of {', '.join(_shipped())}.")
     plain, overrides, remaining = [], [], iter(args)
@@ -62,24 +97,41 @@ def parse(parser: ArgumentParser, args: Sequence[str], prefix: str = "") -> Name
             overrides.append((arg, next(remaining, None)))
         else:
             plain.append(arg)
-    after_command = 1 if prefix else 0
-    plain[after_command:after_command] = _DEFAULT_CLASSES
+    plain = [*_DEFAULT_CLASSES, *plain]
+    printing = [arg for arg in plain if overrides and arg.startswith("--print_config")]
+    with _explaining(own, plain):
+        config = parser.parse_args([*command, *(arg for arg in plain if arg not in printing)])
     if not overrides:
-        return parser.parse_args(plain)
-    printing = [arg for arg in plain if arg.startswith("--print_config")]
-    config = parser.parse_args([arg for arg in plain if arg not in printing])
-    data = _as_plain(config[f"{prefix}data"])
+        return config
+    data, steps = as_plain(config[f"{prefix}data"]), []
     for option, value in overrides:
         _override(data, option, value)
+        steps.append((option, {"data": deepcopy(data)}))
     # Emptied first, or the parser would merge the old stages into the new.
     config[f"{prefix}data"] = None
-    update = {prefix.rstrip("."): {"data": data}} if prefix else {"data": data}
-    config = parser.parse_object(update, config)
+    update = {command[0]: {"data": data}} if command else {"data": data}
+    with _explaining(own, [], steps):
+        config = parser.parse_object(update, config)
     if printing:
-        dumped = yaml.safe_load(parser.dump(config, skip_none=False))
-        print(yaml.safe_dump(dumped[prefix.rstrip(".")] if prefix else dumped, sort_keys=False), end="")
+        dumped = get_loader("yaml")(parser.dump(config, skip_none=False))
+        print(_dump(dumped[command[0]] if command else dumped), end="")
         raise SystemExit(0)
     return config
+
+
+@contextmanager
+def _explaining(
+    parser: ArgumentParser, args: Sequence[str], later: Sequence[tuple[str, Any]] = ()
+) -> Iterator[None]:
+    try:
+        yield
+    # Some mistakes, such as a number for a key, trip the parser up before it can refuse them.
+    except (ArgumentError, AttributeError, TypeError, ValueError) as refusal:
+        if mistake := explain(refusal, parser, args, later):
+            raise mistake from None
+        if isinstance(refusal, ArgumentError):
+            raise shortened(refusal, args) from None
+        raise
 
 
 def _split_option(arg: str) -> list[str]:
@@ -99,15 +151,10 @@ def _find_config(given: str) -> str:
     shipped = _shipped()
     if (name := given.removesuffix(".yaml")) in shipped:
         return str(shipped[name])
-    raise ConfigError(f"There is no config file {given!r}. The shipped configs are {', '.join(shipped)}.")
-
-
-def _as_plain(value: Any) -> Any:
-    if isinstance(value, Namespace):
-        value = value.as_dict()
-    if isinstance(value, dict):
-        return {key: _as_plain(item) for key, item in value.items()}
-    return [_as_plain(item) for item in value] if isinstance(value, list) else value
+    meant = did_you_mean(nearest_file(given) or nearest(name, shipped))
+    raise ConfigError(
+        f"There is no config file {given!r}.{meant} The shipped configs are {', '.join(shipped)}."
+    )
 
 
 def _override(data: dict[str, Any], option: str, text: str | None) -> None:
@@ -120,7 +167,8 @@ def _override(data: dict[str, Any], option: str, text: str | None) -> None:
             if named
             else f"but this config has no {listed}"
         )
-        raise ConfigError(f"Can't apply {option}. Write --data.{listed}.NAME.SETTING VALUE, {choice}.")
+        meant = "" if name in named else did_you_mean(nearest(name, map(str, named)))
+        raise ConfigError(f"Can't apply {option}. Write --data.{listed}.NAME.SETTING VALUE, {choice}.{meant}")
     try:
         value = yaml.safe_load(text)
     except yaml.YAMLError:
@@ -133,8 +181,7 @@ def _override(data: dict[str, Any], option: str, text: str | None) -> None:
             raise ConfigError(f"Can't apply {option}: `{key}` has no settings of its own.")
     settings = _settings_of(holder, path[-1])
     if settings is not holder and path[-1] not in settings:
-        known = get_close_matches(path[-1], settings) or list(settings)
-        raise ConfigError(f"Can't apply {option}: no such setting. Try {', '.join(known)}.")
+        raise no_such_setting(ConfigPlace(option).child(path[-1]), settings, holder["class_path"])
     settings[path[-1]] = text if text == "-" else value
 
 

@@ -9,7 +9,9 @@ import fsspec
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
+from lm_datamodules.cli.building import REFUSALS, naming_constructors, refused
 from lm_datamodules.cli.config import add_model_and_data, parse
+from lm_datamodules.cli.places import ConfigPlace
 from lm_datamodules.errors import ConfigError, LMDataWarning
 from lm_datamodules.files.names import is_url
 from lm_datamodules.history import History
@@ -23,7 +25,7 @@ def main(args: list[str]) -> None:
         seed_everything_default=0,
         trainer_defaults={"callbacks": [_LossTable()]},
         save_config_kwargs={"overwrite": True},
-        parser_kwargs={"prog": "lightning"},
+        parser_kwargs={"prog": "lightning", "exit_on_error": False},
         # Its checkpoints would name the parser in their hyperparameters, and need it to load.
         load_from_checkpoint_support=False,
         auto_configure_optimizers=False,
@@ -41,7 +43,17 @@ class _CLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         assert isinstance(args, list)
-        self.config = parse(parser, args, prefix=f"{args[0]}.")
+        self.config = parse(parser, args, self._parser(args[0]))
+
+    def instantiate_classes(self) -> None:
+        with naming_constructors(self.config[self.subcommand]):
+            super().instantiate_classes()
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        try:
+            return super().instantiate_trainer(**kwargs)
+        except REFUSALS as error:
+            raise refused(error, ConfigPlace(name="trainer")) from None
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would let the checkpoint's hyperparameters silently override the command line."""
