@@ -120,6 +120,7 @@ def printed(capsys):
         ("replay_ratio", "7", 22, "Stage 'b': .* `7`. List them with --help lm_datamodules.StageDataModule"),
         ("replay_ratio", '"\\e[2J\\n"', 22, r"Stage 'b': there is no setting `\\x1b\[2J\\n`"),
         ("  max_steps", "\tmax_steps", 3, "this isn't valid YAML: .* Indent with spaces"),
+        ("accelerator: ", "accelerator:\xa0", 3, "this isn't valid YAML: .* Line 2 has a no-break space"),
         ("width: 16}", "width: 16", 9, "this isn't valid YAML: .* starts on line 8"),
         ("a, source: easy.txt", "a, source: *.txt", 16, "this isn't valid YAML: .* in quotes"),
     ],

@@ -95,7 +95,9 @@ def read_config(path: Path, named_at: ConfigPlace) -> tuple[Any, ConfigPlace]:
         return get_loader("yaml")(text), replace(place, document=document)
     except OSError as error:
         raise place.error(f"it can't be read: {error.strerror}.") from None
-    except (UnicodeDecodeError, yaml.reader.ReaderError):
+    except (UnicodeDecodeError, yaml.reader.ReaderError) as error:
+        if isinstance(error, UnicodeDecodeError) and error.encoding != "utf-8":
+            raise place.error(f"it isn't {error.encoding}, as this locale is. Set PYTHONUTF8=1.") from None
         raise place.error("it isn't plain UTF-8 text. Save it as that.") from None
     except yaml.MarkedYAMLError as error:
         problem = f"this isn't valid YAML: {error.problem}"
@@ -106,6 +108,9 @@ def read_config(path: Path, named_at: ConfigPlace) -> tuple[Any, ConfigPlace]:
             advice = " Indent with spaces, not tabs."
         elif "alias" in problem:
             advice = " Put a value that starts with * in quotes."
+        elif "\xa0" in text:
+            number = text.count("\n", 0, text.index("\xa0")) + 1
+            advice = f" Line {number} has a no-break space."
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise replace(place, origin=f"{path}{line}").error(f"{problem}.{advice}") from None
     except yaml.YAMLError as error:
