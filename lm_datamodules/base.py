@@ -3,10 +3,10 @@
 import sys
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import torch
@@ -14,15 +14,14 @@ import torch.distributed as dist
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
-from lm_datamodules.batches.identity import describe_changes, identity_of
+from lm_datamodules.batches.checks import as_seen, check_agreement, shortfalls
+from lm_datamodules.batches.identity import identity_of
 from lm_datamodules.batches.loader import Loader, TrainingLoader
 from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.batches.run import Progress, Run
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.errors import ConfigError, LMDataError, LMDataWarning, naming
-from lm_datamodules.files.memo import digest
 from lm_datamodules.history import History
-from lm_datamodules.sampling.order import LATEST_VERSION
 from lm_datamodules.settings import SharedSettings, StageSettings, check_stages
 from lm_datamodules.store.corpus import CorpusSupplies, Declared
 from lm_datamodules.store.folders import Cache, RemoteFolder
@@ -32,12 +31,12 @@ from lm_datamodules.store.text import tell_namesakes_apart
 from lm_datamodules.tokenization import Tokenizer, load_tokenizer
 from lm_datamodules.trainer import internals
 from lm_datamodules.trainer.callback import CurriculumCallback
+from lm_datamodules.trainer.checkpoints import commits_in
 from lm_datamodules.trainer.ranks import is_distributed, on_every_rank
 from lm_datamodules.trainer.settings import check_callbacks, settings_of
 from lm_datamodules.trainer.shutdown import close_group_at_exit
 from lm_datamodules.values import check_count
 
-_TINY_VALIDATION_SET = 100_000  # Tokens.
 _ONE_IMPORT_STYLE = (
     "Import the Trainer and the LightningModule from `lightning.pytorch`, which has the same API."
 )
@@ -52,6 +51,7 @@ class BaseDataModule(LightningDataModule, ABC):
         # The callbacks of the last fit, and of the last Trainer call.
         self._fit = self._latest = CurriculumCallback()
         self._prepare_error: Exception | None = None
+        self._checkpoint: str | None = None  # The one that the running Trainer is about to load.
         self._own_share: RunSettings | None = None  # As a plain loop has named it.
 
     def __iter__(self) -> NoReturn:
@@ -82,6 +82,8 @@ class BaseDataModule(LightningDataModule, ABC):
         if type(trainer).__module__.startswith("pytorch_lightning."):
             raise ConfigError(f"This Trainer is `pytorch_lightning`'s. {_ONE_IMPORT_STYLE}")
         self._trainer = trainer
+        if self._running_trainer is not None:
+            internals.report_checkpoint(self._running_trainer, partial(setattr, self, "_checkpoint"))
         # The last moment at which "not set" can be told from Lightning's stand-in of 1000 epochs.
         fitting = trainer is not None and trainer.state.fn == TrainerFn.FITTING
         if trainer is not None and fitting and trainer.max_epochs is None and not self._endless:
@@ -186,10 +188,10 @@ class BaseDataModule(LightningDataModule, ABC):
                 corpus.adopt(pins)
             self._opened = self._open_corpora(corpora, cache)
             self._attach(self._opened, fitting)
-            return self._as_seen(self._opened, fitting) if is_distributed() else {}
+            return as_seen(self._opened, fitting) if is_distributed() else {}
 
         first_rank_pins = on_every_rank(find_sources)[0]
-        _check_agreement(on_every_rank(open_stores))
+        check_agreement(on_every_rank(open_stores))
 
     def teardown(self, stage: str | None = None) -> None:
         if self.trainer is not None:  # A plain loop closes its own process group.
@@ -256,6 +258,12 @@ class BaseDataModule(LightningDataModule, ABC):
             with naming(settings.label):
                 corpora.append(CorpusSupplies(settings, sources, tokenizer, cache, refresh))
         tell_namesakes_apart(supply for corpus in corpora for supply in corpus.given.values())
+        on_branches = [pair for corpus in corpora for pair in corpus.on_branches]
+        if on_branches and self._checkpoint is not None and self._running_trainer is not None:
+            commits = commits_in(self._checkpoint)
+            for branch, supply in on_branches:
+                if branch in commits:
+                    supply.adopt(commits[branch])
         return corpora
 
     def _open_corpora(self, corpora: list[CorpusSupplies], cache: Cache) -> OpenCurriculum:
@@ -264,7 +272,7 @@ class BaseDataModule(LightningDataModule, ABC):
         )
         check_shared_rules(corpora)
         warn_of_trained_evaluation_files(corpora, opened.first_drawn_in)
-        for problem in _shortfalls(opened):
+        for problem in shortfalls(opened):
             warnings.warn(problem, LMDataWarning, stacklevel=1)
         return opened
 
@@ -292,18 +300,6 @@ class BaseDataModule(LightningDataModule, ABC):
                 "The module holds a transformers model, which shifts labels for itself, and ours are already "
                 "shifted. Set batch_format='hf' if you pass it the labels, or 'dict' if you compute the loss."
             )
-
-    def _as_seen(self, opened: OpenCurriculum, fitting: bool) -> dict[str, Any]:
-        """What must be the same on every rank."""
-        sizes: list[object] = [(each.batch_size, each.tokens_per_batch) for each in opened.stages.values()]
-        sizes += [
-            (each.val_batch_size, each.val_seq_len, each.val_tokens) for each in opened.corpora.values()
-        ]
-        sizes.append(self.shared.order_version or LATEST_VERSION)
-        splits = {
-            name: {of: split.identity for of, split in each.items()} for name, each in opened.splits.items()
-        }
-        return {"identity": identity_of(opened) if fitting else None, "rest": digest([sizes, splits])}
 
     @property
     def opened(self) -> OpenCurriculum:
@@ -335,36 +331,3 @@ class BaseDataModule(LightningDataModule, ABC):
         if pin_memory is None:
             pin_memory = trainer.strategy.root_device.type == "cuda" if trainer else torch.cuda.is_available()
         return self.shared.num_workers, pin_memory
-
-
-def _shortfalls(opened: OpenCurriculum) -> Iterator[str]:
-    """Where the data is much less than the settings suggest."""
-    for name in opened.having("train"):
-        corpus, splits = opened.corpora[name], opened.splits[name]
-        tokens = splits["train"].stream.tokens
-        if corpus.max_tokens is not None and tokens < corpus.max_tokens:
-            yield (
-                f"{corpus.label}: `max_tokens` is {corpus.max_tokens:,}, but the source has only {tokens:,} "
-                "training tokens."
-            )
-        only_held_out = name not in opened.first_drawn_in and splits["train"].identity.get("val_fraction")
-        if only_held_out and (scored := splits["val"].stream.tokens) < _TINY_VALIDATION_SET:
-            yield (
-                f"{corpus.label} is never trained on, and only its holdout is scored: {scored:,} of "
-                f"{scored + tokens:,} tokens. To score all of it, list it under `corpora` with its text as "
-                "`val_source`, and no `source`."
-            )
-
-
-def _check_agreement(seen: list[dict[str, Any]]) -> None:
-    for rank, each in enumerate(seen[1:], start=1):
-        first = seen[0]["identity"]
-        changes = describe_changes(first, each["identity"]) if first else []
-        if changes or each["rest"] != seen[0]["rest"]:
-            detail = (
-                "; ".join(changes) or "their stages, batch sizes, `order_version` or evaluation data differ"
-            )
-            raise ConfigError(
-                f"Ranks 0 and {rank} would see different data. From rank 0 to rank {rank}: {detail}. "
-                "Give every process the same config and the same files."
-            )

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from difflib import get_close_matches
 from types import ModuleType
 
 
@@ -80,3 +81,15 @@ def list_some(values: Iterable[object], limit: int = 20) -> str:
     values = list(values)
     shown = ", ".join(f"{value!r:.80}" for value in values[:limit]) or "none"
     return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"
+
+
+def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The likeliest right spelling of `name`, whatever its letter case."""
+    by_lower = {each.lower(): each for each in sorted(names)}
+    close = get_close_matches(name.lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[close[0]] if close else None
+
+
+def did_you_mean(meant: str | None) -> str:
+    """A sentence to add to a message, with its leading space, or nothing if there is no guess."""
+    return f" Did you mean `{printable(meant)}`?" if meant else ""

@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from difflib import get_close_matches
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self, get_args
 
-from lm_datamodules.errors import ConfigError, list_some, naming
+from lm_datamodules.errors import ConfigError, did_you_mean, list_some, naming, nearest
 from lm_datamodules.values import (
     Share,
     check_choice,
@@ -328,12 +327,9 @@ def check_stages(
 def _check_mixable(name: str, named: Mapping[str, CorpusSettings]) -> None:
     if name not in named:
         names = [each for each in named if named[each].has_source]
-        nearest = get_close_matches(str(name), names, n=1)
-        remedy = (
-            f"Did you mean '{nearest[0]}'?" if nearest else "Declare it in the same CurriculumDataModule."
-        )
+        remedy = did_you_mean(nearest(str(name), names)) or " Declare it in the same CurriculumDataModule."
         raise ConfigError(
-            f"there is no stage '{name}', nor a corpus, to mix in; there are {list_some(names)}. {remedy}"
+            f"there is no stage '{name}', nor a corpus, to mix in; there are {list_some(names)}.{remedy}"
         )
     if not named[name].has_source:
         remedy = (

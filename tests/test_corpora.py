@@ -80,7 +80,7 @@ def test_token_counts(written, count):
         (lambda: Corpus(name="a", val_source="A.jsonl", max_passes=2), "Corpus 'a': .* would do nothing"),
         (lambda: curriculum([corpus(), corpus()]), "Corpus 'a': two corpora have this name"),
         (lambda: curriculum([corpus(), corpus("s")]), "Stage 's': a corpus and a stage have this name"),
-        (lambda: curriculum([corpus("web")], [stage(mix={"wbe": 1})]), "Stage 's': .* Did you mean 'web'"),
+        (lambda: curriculum([corpus("web")], [stage(mix={"wbe": 1})]), "Stage 's': .* Did you mean `web`"),
         (lambda: curriculum([Corpus(name="a", val_source="A.jsonl")]), "Stage 's': .* 'a', which has no"),
         (
             lambda: curriculum(None, [stage(), stage(name="t", mix={"s": 1})]),

@@ -124,3 +124,10 @@ def test_generate_chooses_alike_and_needs_only_weights(capsys):
     truncate(saved(1, 6))
     with pytest.warns(LMDataWarning, match=r"Passed over .*step=6.ckpt"):
         assert sample(".") == sample(saved(1, 4)) != sample(saved(1, 2))
+
+
+def test_a_misspelt_checkpoint_gets_the_nearest_name():
+    wrong = str(saved(1, 6)).replace("checkpoints", "checkpionts")
+    for command in (["fit", "--config", "run.yaml"], ["generate"]):
+        with pytest.raises(SystemExit, match=f"Did you mean `{saved(1, 6)}`"):
+            main([*command, "--ckpt_path", wrong])

@@ -62,6 +62,7 @@ class OpenCurriculum:
                 with naming(self.corpora[name].label):
                     tokenizer.eos_id  # noqa: B018 (raises if there is none)
         check_tiny_holdouts(supplies, self.splits)
+        self.commits = {branch: supply.pin() for each in supplies for branch, supply in each.on_branches}
 
     @cached_property
     def schedule(self) -> Schedule:

@@ -7,8 +7,7 @@ import sys
 import warnings
 from importlib import import_module
 
-from lm_datamodules.errors import LMDataError, LMDataWarning, printable
-from lm_datamodules.files.names import did_you_mean, nearest
+from lm_datamodules.errors import LMDataError, LMDataWarning, did_you_mean, nearest, printable
 
 COMMANDS = {
     "fit": "Train a model on a stage or a curriculum",

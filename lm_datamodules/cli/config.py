@@ -19,8 +19,8 @@ from lm_datamodules.cli.help import help_topic, show_help
 from lm_datamodules.cli.mistakes import explain, no_such_setting, shortened
 from lm_datamodules.cli.places import ConfigPlace, as_plain
 from lm_datamodules.cli.schema import SECTIONS
-from lm_datamodules.errors import ConfigError
-from lm_datamodules.files.names import did_you_mean, nearest, nearest_file
+from lm_datamodules.errors import ConfigError, did_you_mean, nearest
+from lm_datamodules.files.names import nearest_file
 
 # `--data.LIST.NAME.SETTING` overrides one entry of these lists.
 _NAMED_OPTIONS = ("--data.stages.", "--data.corpora.")

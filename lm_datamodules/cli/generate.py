@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 from lm_datamodules.cli import COMMANDS
-from lm_datamodules.errors import ConfigError, printable
+from lm_datamodules.errors import ConfigError, did_you_mean, printable
+from lm_datamodules.files.names import nearest_file
 from lm_datamodules.tokenization import load_tokenizer
 from lm_datamodules.trainer.checkpoints import checkpoints_in, furthest
 
@@ -76,5 +77,6 @@ def main(args: list[str]) -> None:
 def _find_checkpoint(path: Path) -> str:
     found = str(path) if path.is_file() else furthest(checkpoints_in(str(path)), "file")
     if found is None:
-        raise ConfigError(f"There is no checkpoint at {path}. Give a .ckpt file, or a run's folder.")
+        remedy = did_you_mean(nearest_file(str(path))) or " Give a .ckpt file, or a run's folder."
+        raise ConfigError(f"There is no checkpoint at {path}.{remedy}")
     return found

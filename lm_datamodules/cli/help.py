@@ -13,8 +13,7 @@ from typing import Any
 from jsonargparse import ArgumentParser
 
 from lm_datamodules.cli import COMMANDS, schema
-from lm_datamodules.errors import ConfigError
-from lm_datamodules.files.names import did_you_mean, nearest
+from lm_datamodules.errors import ConfigError, did_you_mean, nearest
 
 _GUIDE = """
 Any setting of the config is also an option. Later configs and options override earlier ones.

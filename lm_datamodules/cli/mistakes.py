@@ -19,8 +19,8 @@ from jsonargparse import ArgumentParser, get_loader
 
 from lm_datamodules.cli import schema
 from lm_datamodules.cli.places import ConfigPlace, read_config
-from lm_datamodules.errors import ConfigError
-from lm_datamodules.files.names import did_you_mean, nearest, nearest_file, redact
+from lm_datamodules.errors import ConfigError, did_you_mean, nearest
+from lm_datamodules.files.names import nearest_file, redact
 from lm_datamodules.terminal import one_line
 
 _CLASS_KEYS = ("class_path", "init_args", "dict_kwargs", "prior_init_args")

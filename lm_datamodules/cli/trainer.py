@@ -11,8 +11,8 @@ from lm_datamodules.base import BaseDataModule
 from lm_datamodules.cli.building import REFUSALS, naming_constructors, refused
 from lm_datamodules.cli.config import add_model_and_data, parse
 from lm_datamodules.cli.places import ConfigPlace
-from lm_datamodules.errors import ConfigError, LMDataWarning
-from lm_datamodules.files.names import is_url
+from lm_datamodules.errors import ConfigError, LMDataWarning, did_you_mean
+from lm_datamodules.files.names import is_url, nearest_file
 from lm_datamodules.history import History
 from lm_datamodules.terminal import format_table
 from lm_datamodules.trainer.checkpoints import Need, checkpoints_in, furthest
@@ -68,7 +68,8 @@ class _CLI(LightningCLI):
                 subcommand == "fit", arguments.get("weights_only") is not False
             )
         elif given not in (None, "hpc") and not is_url(str(given)) and not Path(given).exists():
-            raise ConfigError(f"There is no checkpoint {given}. Give a .ckpt file, or `last`.")
+            remedy = did_you_mean(nearest_file(str(given))) or " Give a .ckpt file, or `last`."
+            raise ConfigError(f"There is no checkpoint {given}.{remedy}")
         return arguments
 
     def _find_last(self, fitting: bool, weights_only: bool) -> str | None:

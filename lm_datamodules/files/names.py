@@ -2,12 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable
-from difflib import get_close_matches
 from pathlib import PurePath
 from urllib.parse import urlsplit
 
-from lm_datamodules.errors import printable
+from lm_datamodules.errors import nearest, printable
 
 EXTENSIONS = {
     **dict.fromkeys(("txt", "text", "md", "rst"), "text"),
@@ -84,18 +82,6 @@ def shown(location: str) -> str:
     if is_url(location):
         location = redact(location.partition("?")[0] if is_web(location) else location)
     return location if location.isprintable() else printable(location)
-
-
-def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The likeliest right spelling of `name`, whatever its letter case."""
-    by_lower = {each.lower(): each for each in sorted(names)}
-    close = get_close_matches(name.lower(), by_lower, n=1, cutoff=cutoff)
-    return by_lower[close[0]] if close else None
-
-
-def did_you_mean(meant: str | None) -> str:
-    """A sentence to add to a message, with its leading space, or nothing if there is no guess."""
-    return f" Did you mean `{printable(meant)}`?" if meant else ""
 
 
 def nearest_file(path: str) -> str | None:

@@ -5,18 +5,10 @@ import os
 import re
 import warnings
 
-from lm_datamodules.errors import LMDataWarning, SourceError, list_some, printable
+from lm_datamodules.errors import LMDataWarning, SourceError, did_you_mean, list_some, printable
 from lm_datamodules.files.listing import match, walk
 from lm_datamodules.files.memo import Memo
-from lm_datamodules.files.names import (
-    EXTENSIONS,
-    SPLITS,
-    did_you_mean,
-    format_by_name,
-    nearest_file,
-    shown,
-    split_words,
-)
+from lm_datamodules.files.names import EXTENSIONS, SPLITS, format_by_name, nearest_file, shown, split_words
 from lm_datamodules.files.remote import RemoteFile, remote_files
 
 _NOTES = ("readme", "license", "licence", "dataset_info", "dataset_infos", "state", "_success", "_metadata")

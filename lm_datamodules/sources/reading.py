@@ -119,6 +119,10 @@ class Readable(ABC):
         """The source's own validation or test data, if it has any."""
         return None
 
+    def branch(self) -> str | None:
+        """The name of a moving version that `pin` fixes, so that a checkpoint should keep the pin."""
+        return None
+
     def pin(self) -> Any:
         """What other ranks must `adopt` to see the same data as this one, as JSON."""
         return None

@@ -48,6 +48,11 @@ class CorpusSupplies:
             self.given[split].adopt(pins[split])
 
     @property
+    def on_branches(self) -> list[tuple[str, Supply]]:
+        """The supplies that read a branch of the Hub, each after its name."""
+        return [(branch, supply) for supply in self.given.values() if (branch := supply.branch())]
+
+    @property
     def val_fraction(self) -> float:
         """The fraction held out of `source`: none if there is a validation source."""
         return 0.0 if "val" in self._supplies else float(self.settings.val_fraction)

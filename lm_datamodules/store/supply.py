@@ -95,6 +95,10 @@ class Supply(ABC):
     def own_split(self, split: Literal["val", "test"]) -> "Supply | None":
         return None
 
+    def branch(self) -> str | None:
+        """The name of a moving version that `pin` fixes."""
+        return None
+
     def pin(self) -> Any:
         """What other ranks must `adopt` to see the same data, as JSON."""
         return None

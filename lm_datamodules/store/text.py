@@ -77,6 +77,9 @@ class TextSupply(Supply):
         own.adopt(self.source.pin())
         return TextSupply(own, self._cache)
 
+    def branch(self) -> str | None:
+        return self.source.branch()
+
     def pin(self) -> Any:
         return self.source.pin()
 

@@ -6,9 +6,18 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from lm_datamodules.errors import SourceError
+from lm_datamodules.errors import SourceError, did_you_mean
 from lm_datamodules.files.listing import match, walk
-from lm_datamodules.files.names import COMPRESSED, SPLITS, is_url, is_web, path_part, shown, split_words
+from lm_datamodules.files.names import (
+    COMPRESSED,
+    SPLITS,
+    is_url,
+    is_web,
+    nearest_file,
+    path_part,
+    shown,
+    split_words,
+)
 from lm_datamodules.token_files.fetching import Servers
 from lm_datamodules.token_files.formats import SUFFIXES
 
@@ -51,7 +60,8 @@ def _main_files(location: str, format: str | None, remote: Servers) -> list[str]
         raise SourceError(f"{shown(location)} is an archive, and tokens are read in place. Unpack it first.")
     files = expand(location, remote)
     if not files:
-        raise SourceError(f"No token file is at {shown(location)}. Check the path.")
+        remedy = did_you_mean(nearest_file(location)) or " Check the path."
+        raise SourceError(f"No token file is at {shown(location)}.{remedy}")
     if files == [location]:
         main = _main_file_of(location)
         if not _exists(main, remote):

@@ -133,6 +133,7 @@ class CurriculumCallback(Callback):
             "started": self._started,  # Tells the newest fit's checkpoints from others, whatever a copy does.
             "position": asdict(cursor.position),
             "identity": identity_of(cursor.run.curriculum, cursor.position.epochs_begun),
+            "commits": cursor.run.curriculum.commits,
             "history": self.chronicle.for_checkpoint(),
             "metrics": {key: value.cpu() for key, value in trainer.callback_metrics.items()},
             # After an exception, the other ranks may never answer.

@@ -78,8 +78,8 @@ def furthest(paths: Iterable[str], need: Need, weights_only: bool = True, quiet:
     if best is None and (whole := [each for each in ahead if each.fault != _DAMAGED]):
         last = max(whole, key=_rank)
         raise ConfigError(
-            f"No checkpoint here can be used. The last is {redact(last.path)}, and {last.fault}. Give another "
-            "file, or start a new run in another folder."
+            f"No checkpoint here can be used. The last is {redact(last.path)}, and {last.fault}. Give "
+            "another file, or start a new run in another folder."
         )
     for each in () if quiet else ahead:
         warnings.warn(f"Passed over {redact(each.path)}: {each.fault}.", LMDataWarning, stacklevel=1)
@@ -133,3 +133,11 @@ def _rank(found: _Found) -> tuple[float, int, float]:
 def _modified(path: str) -> float:
     files, name = fsspec.url_to_fs(path)
     return float(files.modified(files.find(name)[0]).timestamp())  # Object storage has no time for a folder.
+
+
+def commits_in(path: str) -> dict[str, str]:
+    """The commit at which a checkpoint's run read each branch of the Hub."""
+    try:
+        return dict(read_checkpoint(path)[CHECKPOINT_KEY]["commits"])
+    except (ConfigError, OSError, KeyError):  # Loading it will say what is wrong, or name the other commit.
+        return {}

@@ -9,6 +9,7 @@ import math
 import signal
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -72,6 +73,20 @@ def forget_loaders(trainer: Trainer) -> None:
 
 def limit_epochs(trainer: Trainer, epochs: int) -> None:
     trainer.fit_loop.max_epochs = epochs
+
+
+def report_checkpoint(trainer: Trainer, listener: Callable[[str | None], None]) -> None:
+    """Tell `listener` which checkpoint this call will load. Lightning says so only after `prepare_data`."""
+    vars(trainer._checkpoint_connector)["_select_ckpt_path"] = partial(_select_and_report, trainer, listener)
+
+
+def _select_and_report(
+    trainer: Trainer, listener: Callable[[str | None], None], *args: Any, **kwargs: Any
+) -> Any:
+    del trainer._checkpoint_connector._select_ckpt_path
+    path = trainer._checkpoint_connector._select_ckpt_path(*args, **kwargs)
+    listener(None if path is None else str(path))
+    return path
 
 
 class EpochLimit:

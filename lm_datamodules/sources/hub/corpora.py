@@ -60,6 +60,9 @@ class WikiTextArticles(Parsing, Source):
         lines = self.lines.own_split(split)
         return None if lines is None else WikiTextArticles(lines)
 
+    def branch(self) -> str | None:
+        return self.lines.branch()
+
     def pin(self) -> Any:
         return self.lines.pin()
 

@@ -110,6 +110,9 @@ class HubSource(Parsing, Source):
         other.val_split = other.test_split = other.fraction_range = other.max_docs = None
         return other
 
+    def branch(self) -> str:
+        return f"{self.repo}@{self._pin.revision}"
+
     def pin(self) -> str:
         return self._pin.commit()
 
