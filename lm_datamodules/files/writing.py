@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedWriter
 from pathlib import Path
+from typing import BinaryIO
 
 import xxhash
 
@@ -90,35 +91,37 @@ def temporary_path(folder: Path) -> Path:
 
 def open_temporary(folder: Path) -> tuple[Path, BufferedWriter]:
     """A new file, which `sweep` leaves alone for as long as it is open."""
-    path = folder / f"{_host_prefix()}{uuid.uuid4().hex}{TEMPORARY_SUFFIX}"
-    file = path.open("xb")
-    with suppress(OSError):
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    return path, file
+    while True:
+        path = folder / f"{_host_prefix()}{uuid.uuid4().hex}{TEMPORARY_SUFFIX}"
+        file = path.open("xb")
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        if path.exists():
+            return path, file
+        file.close()  # A sweep got there before the lock did.
 
 
 def sweep(folder: Path, shared: bool = False) -> None:
     """Delete abandoned temporary files. A `shared` folder holds other programs' files too."""
     for path in folder.glob(f"{_PREFIX if shared else '.'}*{TEMPORARY_SUFFIX}"):
-        with suppress(OSError):
-            if _is_abandoned(path):
+        # It is deleted while still locked, so that a writer who has just made it can't miss that.
+        with suppress(OSError), path.open("rb") as file:
+            if _is_abandoned(path, file):
                 path.unlink()
 
 
-def _is_abandoned(path: Path) -> bool:
-    with path.open("rb") as file:
-        status = os.fstat(file.fileno())
-        # Some file systems show a lock on its own machine only, and an empty file may be about to get one.
-        if status.st_size and path.name.startswith(_host_prefix()):
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return False
-            except OSError:
-                pass  # No locks here, so only its age can tell.
-            else:
-                return True
-    return time.time() - status.st_mtime > _ABANDONED_SECONDS
+def _is_abandoned(path: Path, file: BinaryIO) -> bool:
+    # Some file systems show a lock on its own machine only.
+    if path.name.startswith(_host_prefix()):
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass  # No locks here, so only its age can tell.
+        else:
+            return True
+    return time.time() - os.fstat(file.fileno()).st_mtime > _ABANDONED_SECONDS
 
 
 def _host_prefix() -> str:

@@ -11,6 +11,7 @@ from lm_datamodules.files.memo import Memo, digest
 from lm_datamodules.files.names import is_web, shown
 from lm_datamodules.files.remote import Missing, RemoteFile, remember_absence, remote_files
 from lm_datamodules.files.transfer import Download, download
+from lm_datamodules.files.writing import sweep
 from lm_datamodules.terminal import format_size
 
 logger = logging.getLogger("lm_datamodules")
@@ -58,6 +59,8 @@ class Servers:
                 for copy, file in missing.items()
             ]
             download(files, folder, f"Fetching {shown(urls[0])} and the files that go with it")
+        else:
+            sweep(folder, shared=True)  # A job may have been killed while another finished the download.
         return {url: str(copy) for url, copy in copies.items()}
 
     def _is_fetched(self, url: str, copy: Path) -> bool:

@@ -1,5 +1,8 @@
 import hashlib
+import subprocess
+import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -24,8 +27,8 @@ from tests.support.token_files import (
 
 @pytest.fixture
 def web(tmp_path):
-    """Serves `folder`. `faults` gives a file's name a status, or a length to claim."""
-    site = SimpleNamespace(folder=tmp_path / "site", faults={})
+    """Serves `folder`. `faults` gives a file's name a status, a length to claim, or an event to wait for."""
+    site = SimpleNamespace(folder=tmp_path / "site", faults={}, held=0)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -39,7 +42,11 @@ def web(tmp_path):
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
             self.send_header("Content-Length", fault.get("length", len(body)))
             self.end_headers()
-            self.wfile.write(body)
+            if "hold" in fault:
+                site.held += 1
+                fault["hold"].wait(60)
+            else:
+                self.wfile.write(body)
 
         def log_message(self, *args):
             pass
@@ -76,6 +83,30 @@ def test_a_cut_download_leaves_nothing(web, tmp_path):
     with pytest.raises(SourceError, match="22 of 100 bytes"):
         attached(f"{web.url}/a.bin", tmp_path / "cache").identity()
     assert not fetched(tmp_path / "cache")
+
+
+@pytest.mark.parametrize("finished_by_another", [False, True])
+def test_what_a_killed_download_left_is_gone_after_the_next_start(web, tmp_path, finished_by_another):
+    nanogpt(web.folder / "a.bin")
+    url, cache, hold = f"{web.url}/a.bin", tmp_path / "cache", threading.Event()
+    web.faults["a.bin"] = {"hold": hold}
+    script = "import sys; from lm_datamodules.sources.tokens import TokenFileSource as Source; "
+    script += "source = Source(sys.argv[1]); source.attach(sys.argv[2]); source.identity()"
+    with subprocess.Popen([sys.executable, "-c", script, url, cache]) as job:
+        try:
+            # The first request asks for the file's version, and the second downloads it.
+            while web.held < 2:
+                assert job.poll() is None
+                time.sleep(0.01)
+            web.faults.clear()
+            if finished_by_another:
+                attached(url, cache).identity()
+        finally:
+            job.kill()
+            hold.set()
+    assert list(cache.rglob("*.partial"))
+    assert ids_of(stream_of(attached(url, cache))) == IDS
+    assert not list(cache.rglob("*.partial"))
 
 
 def test_too_little_disk_is_reported_before_any_download(web, tmp_path):
