@@ -25,7 +25,9 @@ from lm_datamodules.files.transfer import RangeReader, Unreachable, may_pass, re
 
 TIMEOUT_SECONDS = 30
 _UNKNOWN_SIZE = -1
-_VERSION_KEYS = ("etag", "md5hash", "last-modified", "lastmodified", "last_modified", "updated", "mtime")
+_HASH_BYTES = 16 << 20
+_DATE_KEYS = ("last-modified", "lastmodified", "last_modified", "updated", "mtime")
+_VERSION_KEYS = ("etag", "md5hash", "blob_id", *_DATE_KEYS)
 
 # Picks from the names in a folder (true) or of a glob (false), and puts them in order.
 Choose = Callable[[list[str], bool], list[str]]
@@ -40,13 +42,17 @@ class Missing(SourceError):
 
 
 class RemoteFile(NamedTuple):
-    """`version` is the server's ETag or date. Where it has neither, `content` is a hash of the bytes."""
+    """`version` is the server's ETag or date. Where it has neither, `content` is a hash of the bytes.
+
+    `permalink`, if there is one, goes on leading to this version after `url` has moved on.
+    """
 
     url: str
     origin: str
     size: int
     version: str
     content: str
+    permalink: str = ""
 
     @property
     def seekable(self) -> bool:
@@ -56,27 +62,24 @@ class RemoteFile(NamedTuple):
     def open(self) -> Iterator[BinaryIO]:
         with closing(_Connection(self)) as connection:
             connection.read_at(0, 0)  # A file that has changed fails here, even if it is never read.
-            yield cast(BinaryIO, RangeReader(connection.read_at, self.size))
+            with closing(_Connection(self, cache_type="none")) as exact:
+                fetch = exact.read_at if self.seekable else None
+                yield cast(BinaryIO, RangeReader(connection.read_at, self.size, fetch))
 
 
 class _Connection:
     """Reads one version of a file, and goes on where it was after a dropped connection."""
 
-    def __init__(self, file: RemoteFile) -> None:
-        self._file, self._hasher = file, xxhash.xxh3_128()
+    def __init__(self, file: RemoteFile, **options: Any) -> None:
+        self._file, self._options, self._hasher = file, options, xxhash.xxh3_128()
         self._stream: Any = None
-
-    @property
-    def content(self) -> str:
-        """Of a file without a version, which is read from start to end."""
-        return f"download-{self._hasher.hexdigest()}"
 
     def read_at(self, start: int, count: int) -> bytes:
         with _reporting(self._file.url):
             data = retrying(partial(self._attempt, start, count))
-        if not self._file.version:
+        if self._file.content and not self._file.version:  # Such a file is read from start to end.
             self._hasher.update(data)
-            if count and not data and self._file.content not in ("", self.content):
+            if count and not data and self._file.content != _download_id(self._hasher):
                 raise self._changed()
         return data
 
@@ -89,7 +92,7 @@ class _Connection:
         file = self._file
         try:
             if self._stream is None:
-                self._stream, version, size = _connect(file.url, start)
+                self._stream, version, size = _connect(file.url, start, file.permalink, **self._options)
                 if version != file.version or (version and size != file.size):
                     raise self._changed()
             if not is_web(file.url):
@@ -130,6 +133,15 @@ def remote_files(
     return list(files.values())
 
 
+def known_by_bytes(file: RemoteFile, memo: Memo) -> RemoteFile:
+    """Stores and checkpoints know text on the Hub by a hash of its bytes, taken once for each blob."""
+    if not file.version.startswith("blob_id"):
+        return file
+    # A blob never changes, so `refresh` has no need to download it again.
+    content = Memo(memo.folder).get("blob", file.content, lambda: _hashed(file).content)
+    return file._replace(content=content)
+
+
 def remember_absence(url: str, memo: Memo) -> None:
     """Have `remote_files` give no file for `url` while its server can't be reached."""
     if memo.recall("url", [url, True]) != []:
@@ -153,24 +165,44 @@ def _list(url: str, choose: Choose | None) -> dict[str, RemoteFile]:
             stream, version, size = _connect(url)
             stream.close()
             return {"": _describe(url, version, size)}
-        filesystem, path = filesystem_of(url)
-        filesystem.invalidate_cache()
-        root = filesystem._strip_protocol(_root(url)).rstrip("/")
+        filesystem_of(url)[0].invalidate_cache()
+        permalink = _permalink(url)
+        filesystem, path = filesystem_of(permalink or url)
+        root = filesystem._strip_protocol(_root(permalink or url)).rstrip("/")
         if glob.has_magic(path):
             found = filesystem.glob(path, detail=True)
         elif (facts := filesystem.info(path))["type"] == "directory":
             found = filesystem.find(path, detail=True)
         else:
-            return {"": _describe(url, _version(facts), facts["size"])}
+            return {"": _describe(url, _version(facts), facts["size"], permalink)}
         files = {name[len(root) :]: facts for name, facts in found.items() if facts["type"] == "file"}
         names = sorted(name for name in files if "/." not in name and not name.endswith("/"))
         if not names and glob.has_magic(path):
             there = [name.rpartition("/")[2] for name in filesystem.ls(root, detail=False)[:20]]
             raise SourceError(f"No file matches {shown(url)}. {shown(_root(url))} holds {there}.")
     return {
-        name: _describe(_root(url) + name, _version(files[name]), files[name]["size"])
+        name: _describe(
+            _root(url) + name,
+            _version(files[name]),
+            files[name]["size"],
+            permalink and _root(permalink) + name,
+        )
         for name in _chosen(url, names, choose)
     }
+
+
+def _permalink(url: str) -> str:
+    """A URL in a Hub repository, at its present commit. A branch can move while a file is being read."""
+    if not url.startswith("hf://") or url.startswith("hf://buckets/"):
+        return ""
+    from huggingface_hub import HfApi, constants
+
+    place = filesystem_of(url)[0].resolve_path(url)
+    commit = HfApi().repo_info(
+        place.repo_id, repo_type=place.repo_type, revision=place.revision, timeout=TIMEOUT_SECONDS
+    )
+    kind = constants.REPO_TYPES_URL_PREFIXES.get(place.repo_type, "")
+    return f"hf://{kind}{place.repo_id}@{commit.sha}/{place.path_in_repo}"
 
 
 def _chosen(url: str, names: list[str], choose: Choose | None) -> list[str]:
@@ -185,29 +217,39 @@ def _root(url: str) -> str:
     return url[: wildcard.start()].rpartition("/")[0] if wildcard else url.rstrip("/")
 
 
-def _describe(url: str, version: str, size: int) -> RemoteFile:
-    file = RemoteFile(url, shown(url), size, version, "")
+def _describe(url: str, version: str, size: int, permalink: str = "") -> RemoteFile:
+    file = RemoteFile(url, shown(url), size, version, "", permalink)
     if not version:
-        with closing(_Connection(file)) as connection:
-            size = 0
-            while data := connection.read_at(size, 1 << 20):
-                size += len(data)
-        return file._replace(size=size, content=connection.content)
+        return _hashed(file)
     # A web server's ETag is often just a date and a size, so it tells files apart only under one URL.
-    if re.fullmatch(r"etag [0-9a-f]{32,}(-\d+)?|md5hash .+", version):
+    if re.fullmatch(r"etag [0-9a-f]{32,}(-\d+)?|(md5hash|blob_id) .+", version):
         scope = ""
     else:
         scope = url if "?" in url and not version.startswith("etag") else file.origin
     return file._replace(content=digest([scope, version, size]))
 
 
-def _connect(url: str, start: int = 0) -> tuple[Any, str, int]:
+def _hashed(file: RemoteFile) -> RemoteFile:
+    hasher, size = xxhash.xxh3_128(), 0
+    with closing(_Connection(file._replace(content=""))) as connection:
+        while data := connection.read_at(size, _HASH_BYTES):
+            hasher.update(data)
+            size += len(data)
+    return file._replace(size=size, content=_download_id(hasher))
+
+
+def _download_id(hasher: xxhash.xxh3_128) -> str:
+    return f"download-{hasher.hexdigest()}"
+
+
+def _connect(url: str, start: int = 0, permalink: str = "", **options: Any) -> tuple[Any, str, int]:
     """A stream, with the whole file's version and size. A web server's stream is at byte `start`."""
     if not is_web(url):
-        filesystem, path = filesystem_of(url)
-        filesystem.invalidate_cache()
+        filesystem, path = filesystem_of(permalink or url)
+        if not permalink:  # The Hub would list the whole folder again for each file.
+            filesystem.invalidate_cache()
         facts = filesystem.info(path)
-        return filesystem.open(path, "rb"), _version(facts), facts["size"]
+        return filesystem.open(path, "rb", **options), _version(facts), facts["size"]
     request = _http_request(url)
     if start:
         request.add_header("Range", f"bytes={start}-")

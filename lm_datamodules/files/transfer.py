@@ -19,6 +19,7 @@ _DOWNLOADS = 4
 _REQUEST_BYTES = 2**25
 
 _Value = TypeVar("_Value")
+ReadAt = Callable[[int, int], bytes]  # start, count
 
 
 class Unreachable(SourceError):
@@ -45,10 +46,11 @@ def retrying(attempt: Callable[[], _Value]) -> _Value:
 
 
 class RangeReader(io.RawIOBase):
-    """A file whose bytes come from `read_at(start, count)`. Nothing is fetched ahead."""
+    """A file whose bytes come from `read_at`. If that reads ahead, `fetch` is a way to them that doesn't."""
 
-    def __init__(self, read_at: Callable[[int, int], bytes], size: int) -> None:
-        self._read_at, self._size, self._position = read_at, size, 0
+    def __init__(self, read_at: ReadAt, size: int, fetch: ReadAt | None = None) -> None:
+        self._read_at, self._position = read_at, 0
+        self.size, self.fetch = size, fetch or read_at
 
     def readable(self) -> bool:
         return True
@@ -57,7 +59,7 @@ class RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        self._position = offset + (0, self._position, self.size)[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:

@@ -9,7 +9,7 @@ from lm_datamodules.errors import LMDataWarning, SourceError, list_some, printab
 from lm_datamodules.files.listing import match, walk
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.files.names import EXTENSIONS, SPLITS, format_by_name, shown, split_words
-from lm_datamodules.files.remote import RemoteFile, remote_files
+from lm_datamodules.files.remote import RemoteFile, known_by_bytes, remote_files
 
 _NOTES = ("readme", "license", "licence", "dataset_info", "dataset_infos", "state", "_success", "_metadata")
 # What `map` and its kin leave beside a saved data set: altered copies of its rows.
@@ -42,7 +42,7 @@ def expand_url(url: str, any_extension: bool, memo: Memo) -> list[RemoteFile]:
         warn_of_mixed_splits(names, shown(url))
         return names
 
-    return remote_files(url, memo, choose, any_extension)
+    return [known_by_bytes(file, memo) for file in remote_files(url, memo, choose, any_extension)]
 
 
 def _folder_files(location: str, any_extension: bool) -> list[str]:

@@ -1,6 +1,7 @@
 """Sources and the cache on a real S3 server."""
 
 import logging
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -8,10 +9,12 @@ import pytest
 
 from lm_datamodules.cli import main
 from lm_datamodules.errors import SourceError, StoreError
+from lm_datamodules.sources import FileSource, files
 from lm_datamodules.store.folders import RemoteFolder
 from lm_datamodules.terminal import format_size
 from tests.store.helpers import build, contents, corpus, expected, ids, jsonl, shard_stamps, shrink
 from tests.support.data import documents
+from tests.support.hub import parquet
 from tests.support.s3 import ACCESS_KEY, SECRET_KEY
 
 REMOTE = "s3://bucket/cache"
@@ -57,6 +60,18 @@ def test_sources_are_read_from_s3_and_an_edit_rebuilds(s3, texts):
     assert contents(build("s3://bucket/text/*.jsonl", REMOTE)) == expected(texts)
     s3.put("text/b.jsonl", jsonl(documents("B", 50)))
     assert contents(build("s3://bucket/text")) == expected(texts[:400] + documents("B", 50))
+
+
+@pytest.mark.parametrize("piece_bytes", [1 << 20, 64 << 20])
+def test_parquet_costs_its_footer_and_the_columns_that_are_read(s3, monkeypatch, piece_bytes):
+    monkeypatch.setattr(files, "PIECE_BYTES", piece_bytes)
+    records = [{"text": os.urandom(500).hex(), "image": os.urandom(20_000)} for _ in range(500)]
+    s3.put("a.parquet", parquet(records))
+    readers = FileSource("s3://bucket/a.parquet").readers()
+    assert next(readers[0]()).content == records[0]["text"]
+    assert len(s3.relay.carried["down"]) < 400_000
+    assert [each.content for reader in readers for each in reader()] == [each["text"] for each in records]
+    assert len(s3.relay.carried["down"]) < 1_500_000  # Of 10.5 MB.
 
 
 def test_a_source_cut_off_in_its_download_is_an_error(s3, texts):

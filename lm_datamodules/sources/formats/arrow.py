@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from typing import Any, BinaryIO
 
-from lm_datamodules.errors import SourceError, import_extra
+from lm_datamodules.errors import SourceError
+from lm_datamodules.files.ahead import reading_ahead
+from lm_datamodules.files.transfer import RangeReader
 from lm_datamodules.sources.formats.streams import bad_utf8
 from lm_datamodules.sources.records import Record, Selection
 
@@ -15,7 +18,8 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 @contextmanager
 def _reporting(origin: str, kind: str) -> Iterator[Any]:
-    pyarrow = import_extra("pyarrow", "parquet", f"Reading {origin}")
+    import pyarrow
+
     try:
         yield pyarrow
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
@@ -24,38 +28,80 @@ def _reporting(origin: str, kind: str) -> Iterator[Any]:
         ) from None
 
 
-def _open_parquet(file: BinaryIO) -> Any:
-    parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
-    # No read-ahead threads: one that outlives a half-read file aborts the interpreter at exit.
-    return parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+def _open_parquet(file: BinaryIO | RangeReader, footer: Any = None) -> Any:
+    from pyarrow.parquet import ParquetFile
+
+    # None of pyarrow's read-ahead threads: one that outlives a half-read file aborts the interpreter at exit.
+    return ParquetFile(
+        file, metadata=footer, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+    )
+
+
+def unbuffered(file: BinaryIO | RangeReader) -> BinaryIO | RangeReader:
+    """For a look at a few bytes. A remote file would read ahead: by 50 MiB on S3."""
+    return RangeReader(file.fetch, file.size) if isinstance(file, RangeReader) else file
+
+
+def parquet_footer(file: BinaryIO | RangeReader, origin: str) -> Any:
+    with _reporting(origin, "Parquet"):
+        return _open_parquet(unbuffered(file)).metadata
 
 
 def parquet_cuts(file: BinaryIO, origin: str, piece_bytes: int) -> list[tuple[int, int]]:
     """(row group, row) at which each piece starts."""
-    with _reporting(origin, "Parquet"):
-        metadata = _open_parquet(file).metadata
-        cuts, size, row = [(0, 1)], 0, 1
-        for index in range(metadata.num_row_groups):
-            if size >= piece_bytes:
-                cuts.append((index, row))
-                size = 0
-            size += metadata.row_group(index).total_byte_size
-            row += metadata.row_group(index).num_rows
-        return cuts
+    footer = parquet_footer(file, origin)
+    cuts, size, row = [(0, 1)], 0, 1
+    for index in range(footer.num_row_groups):
+        if size >= piece_bytes:
+            cuts.append((index, row))
+            size = 0
+        size += footer.row_group(index).total_byte_size
+        row += footer.row_group(index).num_rows
+    return cuts
 
 
 def parquet_records(
-    file: BinaryIO, origin: str, selection: Selection, start: int, stop: int | None, row: int
+    file: BinaryIO | RangeReader,
+    origin: str,
+    selection: Selection,
+    start: int = 0,
+    stop: int | None = None,
+    row: int = 1,
+    footer: Any = None,
 ) -> Iterator[Record]:
+    """The records of the row groups from `start` up to `stop`, the first of which is number `row`."""
     with _reporting(origin, "Parquet"):
-        parquet = _open_parquet(file)
-        columns = selection.needed_columns(parquet.schema_arrow.names)
-        batches = (
-            batch
-            for group in range(parquet.num_row_groups)[start:stop]
-            for batch in parquet.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
-        )
-        yield from _rows(batches, origin, row)
+        parquet = _open_parquet(unbuffered(file), footer)
+        footer, columns = parquet.metadata, selection.needed_columns(parquet.schema_arrow.names)
+        groups = range(footer.num_row_groups)[start:stop]
+        with _fetching(file, footer, groups, columns) as fetched:
+            parquet = _open_parquet(fetched, footer)
+            batches = (
+                batch
+                for group in groups
+                for batch in parquet.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
+            )
+            yield from _rows(batches, origin, row)
+
+
+def _fetching(
+    file: BinaryIO | RangeReader, footer: Any, groups: range, columns: list[str]
+) -> AbstractContextManager[BinaryIO | RangeReader]:
+    """pyarrow asks for a megabyte at a time, so a remote file is told what is coming."""
+    if not isinstance(file, RangeReader):
+        return nullcontext(file)
+    prefixes = tuple(f"{name}." for name in columns)  # A nested column has a chunk for each of its leaves.
+    leaves = [n for n in range(footer.num_columns) if f"{footer.schema.column(n).path}.".startswith(prefixes)]
+    filled = (group for group in map(footer.row_group, groups) if group.num_rows and leaves)
+    chunks = [[_chunk_bytes(group.column(leaf), file.size) for leaf in leaves] for group in filled]
+    # A budget is often met early in a file's first piece. A later piece is usually read to its end.
+    first = chunks[0][-1].stop - chunks[0][0].start if chunks and not groups.start else None
+    return reading_ahead(file, chain.from_iterable(chunks), first)
+
+
+def _chunk_bytes(chunk: Any, file_size: int) -> range:
+    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    return range(max(start, 0), min(start + chunk.total_compressed_size, file_size))
 
 
 def arrow_records(file: BinaryIO, origin: str, selection: Selection) -> Iterator[Record]:

@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple, Protocol
 from lm_datamodules.errors import SourceError
 from lm_datamodules.files.names import is_named_compressed
 from lm_datamodules.sources.formats import streams
-from lm_datamodules.sources.formats.arrow import arrow_records, parquet_cuts, parquet_records
+from lm_datamodules.sources.formats.arrow import arrow_records, parquet_cuts, parquet_records, unbuffered
 from lm_datamodules.sources.formats.csv import csv_records
 from lm_datamodules.sources.formats.json import json_layout, json_records, jsonl_records
 from lm_datamodules.sources.formats.text import Blocks, text_records
@@ -76,6 +76,8 @@ class Parser:
             if kind == "parquet":
                 return parquet_records(file, origin, self.selection, span.start, span.stop, span.line)
             blocks = self._clean(span, streams.raw_blocks(file, span.start, span.stop))
+        elif _is_plain_parquet(span, file):
+            return parquet_records(file, origin, self.selection)
         else:
             head, blocks, compressed = _unpacked(file, origin)
             if kind is None or kind in _COLUMNAR:
@@ -132,7 +134,7 @@ class Parser:
     def _columnar_records(self, kind: str, data: BinaryIO | Iterator[bytes], origin: str) -> Iterator[Record]:
         with _seekable(data) as file:
             if kind == "parquet":
-                yield from parquet_records(file, origin, self.selection, 0, None, 1)
+                yield from parquet_records(file, origin, self.selection)
             else:
                 yield from arrow_records(file, origin, self.selection)
 
@@ -140,11 +142,11 @@ class Parser:
         """The format of a whole file, and the (position, line) at which each of its pieces starts."""
         origin, uncut = span.file.origin, (span.format, [(0, 1)])
         with span.file.open() as file:
+            if _is_plain_parquet(span, file):
+                return "parquet", parquet_cuts(file, origin, piece_bytes)
             head, _, compressed = _unpacked(file, origin)
-            if compressed:
+            if compressed or (span.format is None and _columnar_format(head)):
                 return uncut
-            if span.format in (None, *_COLUMNAR) and (columnar := _columnar_format(head)):
-                return (columnar, parquet_cuts(file, origin, piece_bytes)) if columnar == "parquet" else uncut
             if span.format in _COLUMNAR or streams.encoding_of(head, self.encoding)[0] != "utf-8":
                 return uncut
             kind = self._text_format(span.format, b"".join(self._clean(span, [head])), origin)
@@ -173,6 +175,15 @@ class Parser:
         separator = self.separator.encode()
         overlaps = any(separator.endswith(separator[:size]) for size in range(1, len(separator)))
         return None if overlaps or b"\n" in separator else (separator,)
+
+
+def _is_plain_parquet(span: Span, file: BinaryIO) -> bool:
+    """Whether it can be read in place. Its first bytes tell, and no more are fetched."""
+    if not span.file.seekable or span.format not in (None, *_COLUMNAR):
+        return False
+    magic = unbuffered(file).read(8)
+    file.seek(0)
+    return _columnar_format(magic) == "parquet"
 
 
 def _unpacked(file: BinaryIO, origin: str) -> tuple[bytes, Iterator[bytes], bool]:
