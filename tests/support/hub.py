@@ -19,6 +19,7 @@ import pytest
 import yaml
 
 from lm_datamodules.documents import Document
+from lm_datamodules.sources.hub import pieces
 
 _API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(?:/(.+))?)?")
 _FILE = re.compile(r"/datasets/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
@@ -211,7 +212,7 @@ class _Handler(BaseHTTPRequestHandler):
 @pytest.fixture(name="hub")
 def hub_fixture(monkeypatch, tmp_path):
     """A running `LoopbackHub` that stands in for the real one, with no token and empty caches."""
-    datasets = pytest.importorskip("datasets")
+    import datasets
     from huggingface_hub import HfFileSystem, constants
 
     server = LoopbackHub()
@@ -249,5 +250,6 @@ def hub_fixture(monkeypatch, tmp_path):
     ]:
         monkeypatch.setattr(module, name, value)
     HfFileSystem.clear_instance_cache()
+    pieces._footer.cache_clear()
     yield server
     server.stop()

@@ -9,15 +9,17 @@ import re
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, BinaryIO, cast
 
-from lm_datamodules.errors import SourceError, import_extra, printable
+from lm_datamodules.errors import SourceError, printable
 from lm_datamodules.files.names import format_by_name
-from lm_datamodules.sources.formats.arrow import parquet_records
+from lm_datamodules.sources.formats.arrow import parquet_footer, parquet_records
 from lm_datamodules.sources.formats.parser import Parser, Span
 from lm_datamodules.sources.formats.text import END_OF_TEXT
 from lm_datamodules.sources.hub.client import HubFile, explaining_failures
 from lm_datamodules.sources.hub.layout import HubLayout, opened_builder
+from lm_datamodules.sources.hub.subset import HubSubset
 from lm_datamodules.sources.records import Record, Selection, iterating
 
 # Part of the store format: a half-built store reuses its pieces by number.
@@ -37,25 +39,27 @@ class ParquetPiece:
     count: int
 
     def group_rows(self) -> list[int]:
-        """The number of rows in each of the file's row groups, from its footer."""
-        parquet = import_extra("pyarrow.parquet", "hub", "HubSource")
-        with explaining_failures(self.file.repo, self.file.commit, self.file.origin):
-            metadata = parquet.read_metadata(self.file.open_unbuffered())
-            return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+        """The number of rows in each of the file's row groups."""
+        footer = _footer(self.file)
+        return [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
 
     def groups(self, total: int) -> slice:
         # Rounded up, so that the first piece is never empty.
         return slice(-(-total * self.index // self.count), -(-total * (self.index + 1) // self.count))
 
     def records(self, selection: Selection) -> Iterator[Record]:
-        start, stop, row = 0, None, 1
-        if self.count > 1:
-            rows = self.group_rows()
-            groups = self.groups(len(rows))
-            start, stop, row = groups.start, groups.stop, 1 + sum(rows[: groups.start])
-        # No read-ahead: it would download the columns that are not needed.
-        with self.file.open_unbuffered() as file:
-            yield from parquet_records(cast(BinaryIO, file), self.file.origin, selection, start, stop, row)
+        file, rows = self.file, self.group_rows()
+        groups = self.groups(len(rows))
+        row = 1 + sum(rows[: groups.start])
+        yield from parquet_records(
+            file.open_unbuffered(), file.origin, selection, groups.start, groups.stop, row, _footer(file)
+        )
+
+
+@lru_cache(maxsize=1)
+def _footer(file: HubFile) -> Any:
+    """Kept for the file's next piece. A file never changes within a commit."""
+    return parquet_footer(file.open_unbuffered(), file.origin)
 
 
 @dataclass(frozen=True)
@@ -121,9 +125,7 @@ def _within(field: str, records: Iterator[Record]) -> Iterator[Record]:
 class StreamedPiece:
     """A whole split that only `datasets` can read: WebDataset, say, or CSV with no header."""
 
-    repo: str
-    commit: str
-    config: str | None
+    subset: HubSubset
     split: str
     format: str
 
@@ -132,8 +134,8 @@ class StreamedPiece:
         if self.format == "csv":
             # Keeps pandas from guessing types and nulls.
             options = {"converters": dict.fromkeys(range(_MAX_CSV_COLUMNS), str), "na_filter": False}
-        origin = f"hf://datasets/{self.repo}@{self.commit[:8]}, split {self.split}"
-        with opened_builder(self.repo, self.commit, self.config, **options) as builder:
+        origin = f"hf://datasets/{self.subset.repo}@{self.subset.commit[:8]}, split {self.split}"
+        with opened_builder(self.subset, **options) as builder:
             stream = builder.as_streaming_dataset(self.split)
             if stream.column_names:
                 stream = stream.select_columns(selection.needed_columns(stream.column_names))
@@ -145,9 +147,9 @@ class StreamedPiece:
 Piece = ParquetPiece | FilePiece | StreamedPiece
 
 
-def pieces_of(repo: str, commit: str, config: str | None, split: str, layout: HubLayout) -> list[Piece]:
+def pieces_of(subset: HubSubset, split: str, layout: HubLayout) -> list[Piece]:
     kind, options = layout["format"], layout["options"]
-    files = [HubFile(repo, commit, path, size) for path, size in layout["splits"][split]]
+    files = [HubFile(subset.repo, subset.commit, path, size) for path, size in layout["splits"][split]]
     if kind == "parquet" and not options and not any(file.path.lower().endswith(".zip") for file in files):
         counts = [max(1, -(-file.size // PIECE_BYTES)) for file in files]
         return [
@@ -162,4 +164,4 @@ def pieces_of(repo: str, commit: str, config: str | None, split: str, layout: Hu
     )
     if plain_csv or kind in ("json", "text", "arrow"):
         return [FilePiece(file, kind, options) for file in files]
-    return [StreamedPiece(repo, commit, config, split, kind)]
+    return [StreamedPiece(subset, split, kind)]

@@ -1,12 +1,15 @@
 """Documents streamed from a data set on the Hugging Face Hub."""
 
 import copy
+import posixpath
 import re
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from lm_datamodules.errors import ConfigError, SourceError, list_some, printable
+from lm_datamodules.errors import ConfigError, LMDataWarning, SourceError, list_some, printable
+from lm_datamodules.files.memo import digest
 from lm_datamodules.files.names import redact
 from lm_datamodules.sources.base import Source
 from lm_datamodules.sources.hub import pieces as hub_pieces
@@ -14,6 +17,13 @@ from lm_datamodules.sources.hub.client import HubFile
 from lm_datamodules.sources.hub.layout import HubLayout, find_layout
 from lm_datamodules.sources.hub.pieces import ParquetPiece, Piece
 from lm_datamodules.sources.hub.pins import Pin
+from lm_datamodules.sources.hub.subset import (
+    DataFiles,
+    HubSubset,
+    checked_data_dir,
+    checked_data_files,
+    patterns_of,
+)
 from lm_datamodules.sources.reading import Parsing
 from lm_datamodules.sources.records import RecordReader
 
@@ -30,6 +40,9 @@ class HubSource(Parsing, Source):
         val_split: A split to validate on, instead of holding out part of `split`.
         test_split: A split to test on. `fraction_range` and `max_docs` apply to neither of these two.
         revision: A branch, a tag or a commit. Unset, it is "main".
+        data_dir: Read this folder of the repository alone. Its splits are told from the files' names.
+        data_files: The files to read, within `data_dir`: a path, a glob or a list of them, which make up the
+            split "train", or a mapping of split names to those.
     """
 
     # For a subclass that reads other files than the card names.
@@ -44,6 +57,8 @@ class HubSource(Parsing, Source):
         val_split: str | None = None,
         test_split: str | None = None,
         revision: str | None = None,
+        data_dir: str | None = None,
+        data_files: DataFiles | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
@@ -72,8 +87,18 @@ class HubSource(Parsing, Source):
         self.val_split = val_split
         self.test_split = test_split
         self.revision = revision
+        self.data_dir = checked_data_dir(data_dir)
+        self.data_files = checked_data_files(data_files)
+        if self.data_files is not None:
+            named = self.data_files if isinstance(self.data_files, dict) else ["train"]
+            if lacking := [name for name in (split, val_split, test_split) if name and name not in named]:
+                raise ConfigError(
+                    f"data_files has no files for the split {lacking[0]!r}, only for {list_some(named)}. "
+                    f'Give them by split, as in {{"{lacking[0]}": "data/{lacking[0]}-*"}}.'
+                )
         self._pin = Pin(repo, revision or "main")
         self._owns_pin = True
+        self._warned = False
         self._layouts: dict[str, HubLayout] = {}
 
     def attach(self, cache_dir: Path, refresh: bool = False) -> None:
@@ -85,6 +110,8 @@ class HubSource(Parsing, Source):
 
     def fingerprint(self) -> str:
         part = self._data_files or f"{self.config or ''}/{self.split}"
+        if self.data_dir or self.data_files:
+            part += f"/{digest([self.data_dir, patterns_of(self.data_files, self.split)])}"
         return f"hub:{self.repo}@{self._pin.commit()}/{part}"
 
     def contents(self) -> frozenset[str]:
@@ -92,13 +119,18 @@ class HubSource(Parsing, Source):
         return frozenset(f"hub:{self.repo}/{path}" for path, _ in self._found_layout()["splits"][self.split])
 
     def pieces(self) -> list[Piece]:
-        return hub_pieces.pieces_of(
-            self.repo, self._pin.commit(), self.config, self.split, self._found_layout()
-        )
+        if "guessed" not in self._found_layout():
+            # An early cache may name the wrong reader. Only reading, which needs the Hub anyway, looks again.
+            subset = self._subset()
+            self._layouts[subset.commit] = layout = find_layout(subset)
+            self._memo.remember("hub-layout", subset.key, layout)
+        return hub_pieces.pieces_of(self._subset(), self.split, self._found_layout())
 
     def describe(self) -> str:
         version = (self._pin.known() or "")[:8] or self._pin.revision
-        part = self._data_files or ", ".join(filter(None, (self.config, self.split)))
+        first, *more = patterns_of(self.data_files, self.split) or [""]
+        place = posixpath.join(self.data_dir or "", first) + (f" and {len(more):,} more" if more else "")
+        part = self._data_files or ", ".join(filter(None, (self.config, place, self.split)))
         return printable(f"{self.repo}@{version} ({part})")
 
     def own_split(self, split: Literal["val", "test"]) -> "HubSource | None":
@@ -133,11 +165,14 @@ class HubSource(Parsing, Source):
                 rows[piece.file] = self._memo.get("row-groups", piece.file.content, piece.group_rows)
         return [sum(rows[piece.file][piece.groups(len(rows[piece.file]))]) for piece in parquet]
 
+    def _subset(self) -> HubSubset:
+        files = self.data_files or self._data_files
+        return HubSubset(self.repo, self._pin.commit(), self.config, files, self.data_dir)
+
     def _found_layout(self) -> HubLayout:
-        commit = self._pin.commit()
-        if commit not in self._layouts:
-            key = (self.repo, commit, self.config, self._data_files)
-            self._layouts[commit] = self._memo.get("hub-layout", key, partial(find_layout, *key))
+        subset = self._subset()
+        if (commit := subset.commit) not in self._layouts:
+            self._layouts[commit] = self._memo.get("hub-layout", subset.key, partial(find_layout, subset))
         layout = self._layouts[commit]
         # All three now, so that a wrong name doesn't wait until the training split is tokenized.
         for name in (self.split, self.val_split, self.test_split):
@@ -146,4 +181,19 @@ class HubSource(Parsing, Source):
                     f"{self.repo} has no split {name!r} at {commit[:8]}. It has "
                     f"{list_some(layout['splits'])}. If it is newer, run `lightning prepare --refresh`."
                 )
+        if layout.get("guessed") and not self._warned:
+            self._warned = True
+            self._warn_of_merged_folders([path for path, _ in layout["splits"][self.split]])
         return layout
+
+    def _warn_of_merged_folders(self, paths: list[str]) -> None:
+        if len(folders := sorted({posixpath.dirname(path) or "." for path in paths})) > 1:
+            warnings.warn(
+                printable(
+                    f"The card of {self.repo} doesn't say which files to read, so {len(folders):,} "
+                    f"folders are read as the one split {self.split!r}: {list_some(folders, 8)}. "
+                    "Choose one with data_dir. To read several with no warning, name them in data_files."
+                ),
+                LMDataWarning,
+                stacklevel=2,
+            )
