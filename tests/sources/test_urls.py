@@ -19,12 +19,14 @@ class Handler(BaseHTTPRequestHandler):
         site = self.server
         site.authorization = self.headers.get("Authorization")
         start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if site.ranges else 0
+        # Taken before the client has its answer, and with that the chance to set new drops.
+        stop = site.drops.pop(0) if site.drops else None
         self.send_response(206 if start else site.status)
         for name, value in {"Content-Length": len(site.body) - start, **site.headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
         with suppress(ConnectionError):
-            self.wfile.write(site.body[start : site.drops.pop(0) if site.drops else None])
+            self.wfile.write(site.body[start:stop])
 
     def log_message(self, *args):
         pass
