@@ -273,7 +273,7 @@ def test_max_tokens_downloads_little_and_a_warm_cache_works_offline(hub):
 def test_a_dropped_connection_loses_no_finished_piece(hub, monkeypatch, tmp_path, broken):
     push_large(hub, 500)
     monkeypatch.setattr(hub_client, "DOWNLOAD", (0, 20.0))
-    hub.fault = lambda path: "drop" if path == broken and hub.sent[path] > 250_000 else None
+    hub.fault = lambda path: "drop" if path == broken and hub.sent[path] > 100_000 else None
     with pytest.raises(LMDataError, match=f"Stage 'web'.*{broken} can't be reached"):
         large_stage().prepare_data()
     with pytest.raises(LMDataError):

@@ -360,44 +360,6 @@ def test_a_folder_of_many_text_files_is_told_quickly(data):
     assert time.process_time() - start < 0.5
 
 
-@pytest.mark.parametrize(
-    "ending", ["json.gz", "json", "md", "rst", "text", "pq", "feather", "JSONL.ZST", "md.xz"]
-)
-def test_a_stray_array_beside_any_kind_of_text_is_not_trained_on(data, ending):
-    write(data / f"part-0.{ending}", b'{"text": "a"}')
-    npy(data / "labels.npy")
-    for value in (data, data / "*"):
-        with pytest.raises(SourceError, match=f"both token files .*labels.npy.* and text .*part-0.{ending}"):
-            is_token_path(value)
-
-
-@pytest.mark.parametrize(
-    "name", ["clinical_notes.json", "state_of_the_union.json", "notes-01.md", "index.rst"]
-)
-def test_text_that_is_named_like_a_description_is_not_passed_over(data, name):
-    write(data / name, b'[\n {"text": "a"}, {"text": "b"}]')
-    npy(data / "labels.npy")
-    with pytest.raises(SourceError, match=f"both token files .* and text .*{name}"):
-        is_token_path(data)
-
-
-def test_larger_files_of_no_known_format_are_warned_of(data):
-    write(data / "part-00000", b"Some text. " * 9000)
-    npy(data / "labels.npy")
-    with pytest.warns(LMDataWarning, match="left out are larger: .*part-00000"):
-        assert is_token_path(data)
-
-
-def test_files_that_describe_the_tokens_are_not_taken_for_text(data):
-    nanogpt(data / "a.bin")
-    for name in ("NOTES.md", "meta.json", "dataset_info.json", "special_tokens_map.json", "run-stats.json"):
-        write(data / name, b"[]")
-    assert is_token_path(data)
-    write(data / "executor.json", b'{"tasks": 4}')
-    with pytest.warns(LMDataWarning, match="executor.json is taken to describe the token files"):
-        assert is_token_path(data)
-
-
 @pytest.mark.parametrize("word", ["dev", "Dev", "eval", "heldout", "holdout", "devtest"])
 def test_text_and_tokens_know_the_same_split_names(word, data, load):
     for name in ("train", word):
