@@ -91,7 +91,7 @@ def _serve() -> None:
 
 def _in_child(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
     # A file, not a pipe, which a worker that outlives the child would hold open.
-    with os.fdopen(os.memfd_create("reply"), "w+") as reply:
+    with tempfile.TemporaryFile("w+") as reply:
         if not (child := os.fork()):
             try:
                 gc.collect()  # Touches every object, so that copy-on-write is paid for off the clock.

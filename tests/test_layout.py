@@ -24,4 +24,5 @@ def test_a_moved_module_gives_the_same_objects(old):
     for home in MOVED[old]:
         defined = vars(import_module(f"lm_datamodules.{home}"))
         own = {name for name, value in defined.items() if getattr(value, "__module__", "").endswith(home)}
+        own -= {"__annotate__"}  # Python 3.14 gives each module one.
         assert own and all(getattr(module, name) is defined[name] for name in own)

@@ -152,8 +152,6 @@ class CurriculumCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning doesn't start a resumed epoch again.
         self._enter_epoch(trainer)
-        if has_scheduler(trainer) and trainer.current_epoch in self.cursor.run.schedule:
-            trainer.accumulate_grad_batches = self.cursor.batching.accumulation
         # EarlyStopping and ModelCheckpoint may still have to act on the last validation.
         trainer.callback_metrics.update(self._saved_metrics)
         self._saved_metrics = {}
@@ -168,6 +166,9 @@ class CurriculumCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         assert self._control is not None
+        if not self._control.training_began and has_scheduler(trainer):
+            # It acts when an epoch starts, which a resumed one doesn't.
+            trainer.accumulate_grad_batches = self.cursor.batching.accumulation
         self._control.training_began = True
         self.cursor.position.validation_due = False
         if not internals.only_updates_statistics(trainer):
