@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import subprocess
+import tempfile
 import traceback
 from collections.abc import Callable
 from contextlib import suppress

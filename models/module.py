@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.callbacks import StochasticWeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -19,7 +19,7 @@ from lm_datamodules.metrics import CurriculumMetrics
 from .gpt import GPT, check_shape
 from .optimizer import adamw
 from .schedule import warmup_cosine
-from .sharding import clip_shards, shard
+from .sharding import align_generators, clip_shards, shard
 
 CHECKPOINT_KEY = "lm_models"
 
@@ -74,9 +74,11 @@ class GPTModule(LightningModule):
         self._tokens, self._since = 0, 0.0
 
     def configure_callbacks(self) -> list[Callback]:
-        # This one copies the module before Lightning has had its layers built.
-        if any(isinstance(each, StochasticWeightAveraging) for each in self.trainer.callbacks):  # type: ignore[attr-defined]
-            self.configure_model()
+        kinds = StochasticWeightAveraging | WeightAveraging
+        if any(isinstance(each, kinds) for each in self.trainer.callbacks):  # type: ignore[attr-defined]
+            if isinstance(self.trainer.strategy, FSDPStrategy | ModelParallelStrategy):
+                raise ConfigError("Lightning can't average sharded weights. Drop the callback, or use DDP.")
+            self.configure_model()  # They copy the module before Lightning would have its layers built.
         return []
 
     def setup(self, stage: str) -> None:
@@ -102,6 +104,8 @@ class GPTModule(LightningModule):
         if self.gpt is not None:
             return
         shape = {key: self.hparams[key] for key in ("layers", "heads", "width", "dropout")}
+        if self.device_mesh is not None:
+            align_generators(self.device_mesh)
         self.gpt = GPT(vocab_size=self._vocab_size(), **shape)
         if self.device_mesh is not None:
             shard(self.gpt, self.device_mesh)

@@ -1,5 +1,6 @@
 """The GPT over several devices: its layers split under ModelParallelStrategy, and clipping across shards."""
 
+import zlib
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,6 +10,15 @@ from .gpt import GPT
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+
+def align_generators(mesh: "DeviceMesh") -> None:
+    """Ranks that share a batch need the same weights and dropout, also if nobody has seeded them."""
+    group = mesh["tensor_parallel"].get_group()
+    states = [b""] * group.size()
+    torch.distributed.all_gather_object(states, torch.get_rng_state().numpy().tobytes(), group)
+    if len(set(states)) > 1:
+        torch.manual_seed(zlib.crc32(states[0]))
 
 
 def shard(gpt: GPT, mesh: "DeviceMesh") -> None:

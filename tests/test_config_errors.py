@@ -222,7 +222,7 @@ def test_a_wrong_value_is_shown_without_its_credentials(refusal):
     ("right", "wrong", "message"),
     [
         ("easy.txt}}", "easy.txt, max_docs: 0}}", "Stage 'b': in `source`, max_docs must be"),
-        ("val_fraction: 0.01", "val_fraction: 2", "Stage 'tiny': `val_fraction` must be"),
+        ("val_fraction: 0.01", "val_fraction: 2", "Corpus 'tiny': `val_fraction` must be"),
         ("web,", "web, val_fraction: 2,", "Corpus 'web': `val_fraction` must be"),
     ],
 )

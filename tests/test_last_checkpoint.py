@@ -131,3 +131,35 @@ def test_a_misspelt_checkpoint_gets_the_nearest_name():
     for command in (["fit", "--config", "run.yaml"], ["generate"]):
         with pytest.raises(SystemExit, match=f"Did you mean `{saved(1, 6)}`"):
             main([*command, "--ckpt_path", wrong])
+
+
+def test_a_folder_stands_for_its_last_and_a_truncated_file_gets_one_line():
+    fit(7, "--ckpt_path=lightning_logs/version_1")
+    assert len(Path("lightning_logs/version_2/metrics.csv").read_text().splitlines()) == 2
+    truncate(saved(1, 6))
+    with pytest.raises(SystemExit, match="holds no whole checkpoint"):
+        fit(7, "--ckpt_path", str(saved(1, 6)))
+
+
+def test_a_truncated_file_of_slurms_is_not_loaded_after_all(monkeypatch):
+    truncate(saved(1, 6).rename("hpc_ckpt_1.ckpt"))
+    shutil.rmtree("lightning_logs")
+    for name, value in {"NTASKS": "1", "JOB_NAME": "test", "PROCID": "0", "LOCALID": "0"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    with pytest.warns(LMDataWarning):
+        assert resumed_from() == 0
+
+
+def test_two_runs_in_one_dirpath_with_folders_in_their_names(runs):
+    Path("run.yaml").write_text(CONFIG.replace('filename: "{step}"', 'filename: "at/{step}", dirpath: kept'))
+    Path("kept/at").mkdir(parents=True)
+    saved(0, 10).rename("kept/at/step=10.ckpt")
+    saved(1, 6).rename("kept/at/step=6.ckpt")
+    os.utime("kept/at/step=6.ckpt")
+    if runs == "stamped":
+        assert resumed_from() == 6
+    else:
+        with pytest.warns(LMDataWarning, match=r"step=6\.ckpt is newer"):
+            fit(10, "--ckpt_path=last")
+        fit(4)
+        assert resumed_from() == 4

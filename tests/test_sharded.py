@@ -1,9 +1,12 @@
 """FSDP and ModelParallelStrategy on two CPU ranks learn what one process does, and resume."""
 
 import json
+import os
 
 import pytest
 
+from lm_datamodules import LMDataError, LMDataWarning
+from lm_datamodules.trainer.checkpoints import checkpoints_in, furthest
 from tests.support.processes import free_port, run_python
 from tests.support.sharded_job import run
 from tests.support.training import write_corpora
@@ -21,3 +24,12 @@ def test_it_learns_the_same_and_resumes(tmp_path, kind):
     assert whole["tokens_a_step"] == pytest.approx(alone["tokens_a_step"])
     assert resumed["losses"] == pytest.approx(whole["losses"], abs=1e-6)
     assert resumed["steps"] == whole["steps"][8:]
+
+    saved = checkpoints_in(str(tmp_path / "whole"))
+    assert furthest(saved, "position").endswith("step=24.ckpt")
+    if kind != "fsdp":
+        with pytest.raises(LMDataError, match="it is in shards"):
+            furthest(saved, "weights", shards=False)
+        os.truncate(tmp_path / "whole" / "step=24.ckpt" / "__0_0.distcp", 100)
+        with pytest.warns(LMDataWarning, match="cut short"):
+            assert furthest(saved, "position").endswith("step=16.ckpt")

@@ -8,11 +8,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    EMAWeightAveraging,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.tuner import Tuner
+from torch.utils.data import DataLoader
 
 from lm_datamodules import LMDataError, LMDataWarning
 from lm_datamodules.history import Validation
@@ -52,7 +59,11 @@ class TestTimedValidation:
         for checkpoint in (None, tmp_path / "step=7.ckpt"):
             data, fitter = (
                 three_stages(tmp_path),
-                trainer(tmp_path, callbacks=[saver], val_check_interval="00:01:00:00"),
+                trainer(
+                    tmp_path,
+                    callbacks=[saver, EarlyStopping("val/loss", patience=9)],
+                    val_check_interval="00:01:00:00",
+                ),
             )
             fitter.fit(tiny_gpt(), data, ckpt_path=checkpoint)
             assert [each.step for each in data.history.validations] == [5, 19, 28]
@@ -94,6 +105,17 @@ class TestWeightAveraging:
         averaged = self.weights(tmp_path, StochasticWeightAveraging(0.01, swa_epoch_start=2), Watch())
         assert torch.allclose(averaged, torch.stack(starts[1:]).mean(0), atol=1e-6)
 
+    def test_stochastic_averaging_resumes_in_mid_epoch(self, tmp_path, data):
+        def averaging():
+            return StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=2)
+
+        saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+        whole = self.weights(tmp_path, averaging(), saver)
+        for step in (3, 9, 18, 24):
+            assert torch.equal(
+                self.weights(tmp_path, averaging(), checkpoint=tmp_path / f"step={step}.ckpt"), whole
+            )
+
     @pytest.mark.parametrize(("max_epochs", "steps"), [(None, 28), (3, 19)])
     def test_batch_norms_get_their_extra_epoch(self, tmp_path, data, max_epochs, steps):
         model, averaging = Normed(), StochasticWeightAveraging(0.01, swa_epoch_start=2)
@@ -119,6 +141,23 @@ def test_predict_takes_our_loaders(tmp_path, data):
             assert torch.allclose(got, model(batch["input_ids"]), atol=1e-5)
     with pytest.raises(LMDataError, match=r"trainer.predict\(model, data.val_dataloader\(\)\)"):
         trainer(tmp_path).predict(model, data)
+
+
+def test_a_loader_can_be_rebuilt_from_its_parts(data):
+    ours = ready(data).train_dataloader()
+    assert rows(DataLoader(ours.dataset, None, sampler=ours.sampler, collate_fn=ours.collate_fn)) == rows(
+        ours
+    )
+
+
+def test_a_failed_start_saves_nothing(tmp_path, data):
+    class Fails(Callback):
+        def on_fit_start(self, *_):
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        trainer(tmp_path, callbacks=[Fails(), OnExceptionCheckpoint(tmp_path)]).fit(tiny_gpt(), data)
+    assert not list(tmp_path.rglob("*.ckpt"))
 
 
 def test_the_batch_size_finder_is_refused(tmp_path, data):

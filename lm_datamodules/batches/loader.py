@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -52,6 +51,11 @@ class _WholeBatches(BatchSampler):
         return len(self.sampler)  # type: ignore[arg-type]
 
 
+def _only(items: Any) -> Any:
+    """A loader that is built from this one's data set and sampler passes the batch without a list."""
+    return items[0] if isinstance(items, list) else items
+
+
 class Loader(DataLoader[Batch]):
     """`Trainer.predict` builds it again, with samplers in `rebuilt` that would give the same order."""
 
@@ -63,7 +67,7 @@ class Loader(DataLoader[Batch]):
             batches,
             batch_size=None,
             sampler=_InOrder(batches),
-            collate_fn=itemgetter(0),
+            collate_fn=_only,
             num_workers=num_workers,
             pin_memory=pin_memory,
             generator=torch.Generator(),  # Or each iter() would draw from the global generator.

@@ -32,7 +32,8 @@ def naming_constructors(config: Namespace) -> Iterator[None]:
 def refused(error: Exception, place: ConfigPlace) -> ConfigError:
     text = _flat(error)
     if text.startswith(("Stage '", "Corpus '")):
-        return ConfigError(text)
+        # A preset takes itself for a stage, also where it is listed as a corpus.
+        return ConfigError(text.replace("Stage", "Corpus", 1) if "corpora" in place.slot else text)
     return place.error(f"in `{place.name}`, {text}" if place.name else text)
 
 

@@ -75,7 +75,7 @@ def main(args: list[str]) -> None:
 
 
 def _find_checkpoint(path: Path) -> str:
-    found = str(path) if path.is_file() else furthest(checkpoints_in(str(path)), "file")
+    found = str(path) if path.is_file() else furthest(checkpoints_in(str(path)), "weights", shards=False)
     if found is None:
         remedy = did_you_mean(nearest_file(str(path))) or " Give a .ckpt file, or a run's folder."
         raise ConfigError(f"There is no checkpoint at {path}.{remedy}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
 from lm_datamodules.base import BaseDataModule
 from lm_datamodules.cli.building import REFUSALS, naming_constructors, refused
@@ -15,7 +16,8 @@ from lm_datamodules.errors import ConfigError, LMDataWarning, did_you_mean
 from lm_datamodules.files.names import is_url, nearest_file
 from lm_datamodules.history import History
 from lm_datamodules.terminal import format_table
-from lm_datamodules.trainer.checkpoints import Need, checkpoints_in, furthest
+from lm_datamodules.trainer.checkpoints import Need, checkpoints_in, furthest, is_damaged
+from lm_datamodules.trainer.internals import start_afresh
 
 
 def main(args: list[str]) -> None:
@@ -52,7 +54,7 @@ class _CLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         try:
             return super().instantiate_trainer(**kwargs)
-        except REFUSALS as error:
+        except (*REFUSALS, TypeError) as error:
             raise refused(error, ConfigPlace(name="trainer")) from None
 
     def _parse_ckpt_path(self) -> None:
@@ -64,39 +66,64 @@ class _CLI(LightningCLI):
         if given is None and subcommand != "fit":
             warnings.warn("No --ckpt_path is given, so the model is scored as built.", LMDataWarning, 1)
         elif str(given) == "last":
-            arguments["ckpt_path"] = self._find_last(
-                subcommand == "fit", arguments.get("weights_only") is not False
-            )
-        elif given not in (None, "hpc") and not is_url(str(given)) and not Path(given).exists():
-            remedy = did_you_mean(nearest_file(str(given))) or " Give a .ckpt file, or `last`."
-            raise ConfigError(f"There is no checkpoint {given}.{remedy}")
+            arguments["ckpt_path"] = self._last_of(self._own_checkpoints(), subcommand, arguments)
+            if arguments["ckpt_path"] is None:
+                self._go_on_without_checkpoint(subcommand)
+        elif given not in (None, "hpc") and not is_url(str(given)):
+            arguments["ckpt_path"] = self._checked(str(given), subcommand, arguments)
         return arguments
 
-    def _find_last(self, fitting: bool, weights_only: bool) -> str | None:
+    def _checked(self, given: str, subcommand: str, arguments: dict[str, Any]) -> str:
+        """A checkpoint, or the last one in a run's folder."""
+        if not Path(given).exists():
+            remedy = did_you_mean(nearest_file(given)) or " Give a .ckpt file, or `last`."
+            raise ConfigError(f"There is no checkpoint {given}.{remedy}")
+        if Path(given).is_file():
+            found = None if is_damaged(given) else given
+        elif paths := checkpoints_in(given):
+            found = self._last_of(paths, subcommand, arguments)
+        else:
+            found = given if self._loads_shards else None  # Shards under a name of the user's own.
+        if found is None:
+            raise ConfigError(f"{given} holds no whole checkpoint. Give another, or `last`.")
+        return found
+
+    @property
+    def _loads_shards(self) -> bool:
+        return isinstance(self.trainer.strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy)
+
+    def _own_checkpoints(self) -> list[str]:
         """Lightning looks only in this run's own version folder, which is new and so empty."""
         trainer, logger = self.trainer, self.trainer.logger
         versions = "" if logger is None else f"{logger.name}/*/" if logger.name else "*/"
-        usual = (
-            str((logger and logger.save_dir) or trainer.default_root_dir),
-            f"{versions}checkpoints/*.ckpt",
-        )
-        folders = {getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks} or {None}
-        places = [(str(folder), "*.ckpt") if folder else usual for folder in folders]
-        places.append((trainer.default_root_dir, "hpc_ckpt_*.ckpt"))
-        paths = [path for place in places for path in checkpoints_in(*place)]
+        root = str((logger and logger.save_dir) or trainer.default_root_dir)
+        places = [(trainer.default_root_dir, "hpc_ckpt_*.ckpt")]
+        savers: list[object] = [*trainer.checkpoint_callbacks] or [None]
+        for callback in savers:
+            # A / in `filename` makes folders. A `dirpath` may otherwise have other runs below it.
+            names = "**/*.ckpt" if "/" in (getattr(callback, "filename", None) or "") else "*.ckpt"
+            folder = getattr(callback, "dirpath", None)
+            places.append((str(folder), names) if folder else (root, f"{versions}checkpoints/{names}"))
+        return [path for place in places for path in checkpoints_in(*place)]
+
+    def _last_of(self, paths: list[str], subcommand: str, arguments: dict[str, Any]) -> str | None:
         resuming: Need = "position" if isinstance(self.datamodule, BaseDataModule) else "resume"
-        last = furthest(
-            paths, resuming if fitting else "weights", weights_only, quiet=not trainer.is_global_zero
+        return furthest(
+            paths,
+            resuming if subcommand == "fit" else "weights",
+            shards=self._loads_shards,
+            weights_only=arguments.get("weights_only") is not False,
+            quiet=not self.trainer.is_global_zero,
         )
-        if last is None and not fitting:
-            raise ConfigError(
-                f"There is no checkpoint to take as `last` under {trainer.default_root_dir}. "
-                "Run `fit` first, or give a .ckpt file."
-            )
-        if last is None and trainer.is_global_zero:  # So that one command can both start and resume a job.
-            message = f"There is no checkpoint under {trainer.default_root_dir}, so the run starts afresh."
-            warnings.warn(message, LMDataWarning, stacklevel=1)
-        return last
+
+    def _go_on_without_checkpoint(self, subcommand: str) -> None:
+        """So that one command can both start and resume a job."""
+        missing = f"There is no checkpoint to take as `last` under {self.trainer.default_root_dir}"
+        if subcommand != "fit":
+            raise ConfigError(f"{missing}. Run `fit` first, or give a .ckpt file.")
+        start_afresh(self.trainer)
+        if self.trainer.is_global_zero:
+            warnings.warn(f"{missing}, so the run starts afresh.", LMDataWarning, stacklevel=1)
 
 
 class _LossTable(Callback):

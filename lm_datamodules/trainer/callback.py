@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
@@ -45,6 +46,7 @@ class CurriculumCallback(Callback):
         self._epoch_limit = internals.EpochLimit()
         self._control: internals.LoopControl | None = None
         self._folder: Path | None = None
+        self._restoring = False  # From the start of a fit until all of its checkpoint is in place.
         self._to_resume: Identity | None = None  # What the run had seen, where this fit goes on from it.
         self._saved_metrics: dict[str, Tensor] = {}
         # The checkpoint being scored: its history, its step, and the data that it was scored on.
@@ -57,10 +59,12 @@ class CurriculumCallback(Callback):
         own = next((each for each in callbacks if isinstance(each, cls)), None) or cls()
         callbacks[:] = [own, *(each for each in callbacks if each is not own)]
         own.curriculum = curriculum
+        internals.complete_timed_validation(trainer)
         return own
 
     def begin_fit(self, trainer: Trainer, epochs: int | None) -> None:
         """Plan the run, and have the Trainer reload its loaders each epoch and stop after `epochs`."""
+        self._restoring = True
         run = checked_run(self.curriculum, settings_of(trainer, self._epoch_limit.given(trainer), epochs))
         position = Position()
         if hasattr(self, "cursor"):  # A second fit with this Trainer is a resume without a file.
@@ -150,8 +154,11 @@ class CurriculumCallback(Callback):
         self._control = internals.LoopControl(trainer, self._is_validation_due)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._restoring = False
         # Lightning doesn't start a resumed epoch again.
         self._enter_epoch(trainer)
+        if self.cursor.position.row:
+            _restart_weight_averaging(trainer, pl_module)
         # EarlyStopping and ModelCheckpoint may still have to act on the last validation.
         trainer.callback_metrics.update(self._saved_metrics)
         self._saved_metrics = {}
@@ -214,9 +221,10 @@ class CurriculumCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._control is not None:
             self._control.release()
-        if isinstance(exception, ResumeError):  # A refused resume has nothing worth saving.
+        if self._restoring:  # A half-restored state would pass for the run's latest.
             _skip_saving(trainer)
-        elif trainer.world_size > 1 and not self.stopped_together:
+        self._restoring = False
+        if trainer.world_size > 1 and not self.stopped_together:
             together = all_failed_alike(trainer.global_step)
             # A sharded model can't be gathered from the middle of a step.
             whole = isinstance(trainer.strategy, DDPStrategy) and not isinstance(
@@ -224,9 +232,11 @@ class CurriculumCallback(Callback):
             )
             if not (together and whole):
                 _skip_saving(trainer)
-                logger.warning("Rank %d stops without a checkpoint, on %r", trainer.global_rank, exception)
+                logger.warning(
+                    "Rank %d stops without a checkpoint, on %s", trainer.global_rank, type(exception).__name__
+                )
             if not together:
-                internals.end_other_ranks_at_exit(trainer)
+                internals.abandon_other_ranks(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._control is not None:
@@ -266,6 +276,17 @@ def _reset_metrics(module: LightningModule) -> None:
     for each in module.modules():
         if isinstance(each, CurriculumMetrics):
             each.reset()
+
+
+def _restart_weight_averaging(trainer: Trainer, module: LightningModule) -> None:
+    """It puts its scheduler in place when an epoch starts. It knows which epochs it has averaged."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, StochasticWeightAveraging):
+            groups = trainer.optimizers[0].param_groups
+            rates = [group["lr"] for group in groups]
+            callback.on_train_epoch_start(trainer, module)
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
 
 
 def _skip_saving(trainer: Trainer) -> None:

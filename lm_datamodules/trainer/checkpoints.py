@@ -18,15 +18,15 @@ from lm_datamodules.files.names import is_url, redact
 
 CHECKPOINT_KEY = "lm_datamodules"
 
-# What a checkpoint is wanted for: its weights in one file, its weights, a resume, or a resume of our data.
-Need = Literal["file", "weights", "resume", "position"]
+# What a checkpoint is wanted for: its weights, a resume, or a resume of our data.
+Need = Literal["weights", "resume", "position"]
 
 _DAMAGED = "it is cut short or damaged"
 
 
 @dataclass
 class _Found:
-    """`started` is when its fit began. Checkpoints of format 1 and of weights alone don't say."""
+    """`started` is when its fit began. A checkpoint of weights alone doesn't say."""
 
     path: str
     version: int | None
@@ -68,12 +68,23 @@ def checkpoints_in(location: str, pattern: str = "**/*.ckpt") -> list[str]:
     return list(map(files.unstrip_protocol, matches) if is_url(location) else matches)
 
 
-def furthest(paths: Iterable[str], need: Need, weights_only: bool = True, quiet: bool = False) -> str | None:
-    """None if there is no whole checkpoint. It warns of each unusable one that may be further."""
-    found = [_look_at(path, need, weights_only) for path in sorted(set(paths))]
+def furthest(
+    paths: Iterable[str], need: Need, *, shards: bool = True, weights_only: bool = True, quiet: bool = False
+) -> str | None:
+    """None if there is no whole checkpoint. It warns of each unusable one that may be further.
+
+    Args:
+        paths: Checkpoints of any number of fits.
+        need: What the checkpoint has to hold.
+        shards: Whether a folder of shards can be loaded.
+        weights_only: As for `torch.load`.
+        quiet: Give no warning.
+    """
+    found = [_look_at(path, need, shards, weights_only) for path in sorted(set(paths))]
     _fill_in(found)
     usable = [each for each in found if each.fault is None]
-    best = max(usable, key=lambda each: (*_rank(each), _modified(each.path)), default=None)
+    times = {each.path: _modified(each.path) for each in usable}
+    best = max(usable, key=lambda each: (*_rank(each), times[each.path]), default=None)
     ahead = [each for each in found if each.fault and (best is None or _rank(each) > _rank(best))]
     if best is None and (whole := [each for each in ahead if each.fault != _DAMAGED]):
         last = max(whole, key=_rank)
@@ -81,27 +92,71 @@ def furthest(paths: Iterable[str], need: Need, weights_only: bool = True, quiet:
             f"No checkpoint here can be used. The last is {redact(last.path)}, and {last.fault}. Give "
             "another file, or start a new run in another folder."
         )
-    for each in () if quiet else ahead:
-        warnings.warn(f"Passed over {redact(each.path)}: {each.fault}.", LMDataWarning, stacklevel=1)
+    notes = [f"Passed over {redact(each.path)}: {each.fault}." for each in ahead]
+    if best is not None and not best.started and "/version_" not in f"/{best.path}":
+        newest = max(
+            (each for each in usable if each.folder == best.folder), key=lambda each: times[each.path]
+        )
+        if newest.step != best.step:
+            notes.append(
+                f"Took {redact(best.path)}, the furthest, but {redact(newest.path)} is newer. If that is of "
+                "a later run in the same folder, name it instead."
+            )
+    for note in () if quiet else notes:
+        warnings.warn(note, LMDataWarning, stacklevel=1)
     return best.path if best else None
 
 
-def _look_at(path: str, need: Need, weights_only: bool) -> _Found:
+def is_damaged(path: str) -> bool:
+    """Whether a checkpoint in torch's format was cut short. One in another format can't be judged."""
+    files, name = fsspec.url_to_fs(path)
+    if files.isdir(name):
+        return _is_torchs(path) and not _has_all_shards(path)
+    with files.open(name, "rb") as file:
+        return _is_torchs(path) and not zipfile.is_zipfile(file)
+
+
+def _is_torchs(path: str) -> bool:
+    """Whether it is what torch writes, or the start of that. DeepSpeed and plugins have other formats."""
+    files, name = fsspec.url_to_fs(path)
+    if not files.isdir(name):
+        return files.head(name, 2) in (b"PK", b"", b"\0\0")
+    inside = files.ls(name, detail=False)
+    return not inside or any(each.endswith((".distcp", "/meta.pt")) for each in inside)
+
+
+def _has_all_shards(folder: str) -> bool:
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+
+    files, name = fsspec.url_to_fs(folder)
+    try:
+        parts = FileSystemReader(folder).read_metadata().storage_data.values()
+        sizes = {each["name"].rpartition("/")[2]: each["size"] for each in files.ls(name, detail=True)}
+        return all(sizes[each.relative_path] >= each.offset + each.length for each in parts)
+    except (OSError, EOFError, KeyError, pickle.UnpicklingError):
+        return False
+
+
+def _look_at(path: str, need: Need, shards: bool, weights_only: bool) -> _Found:
     versions = re.findall(r"/version_(\d+)/", f"/{path}")
     found = _Found(path, int(versions[-1]) if versions else None)
     files, name = fsspec.url_to_fs(path)
-    if need == "file" and files.isdir(name):
-        found.fault = "it is in shards, which Lightning's `consolidate_checkpoint` can join"
-    if files.exists(f"{name}/latest"):  # DeepSpeed's folders can't be read without it.
-        found.step = -1
-        return found
     try:
+        if not _is_torchs(path):
+            found.step = -1  # Only its place and its time can speak for it.
+            return found
+        if is_damaged(path):
+            raise ConfigError(_DAMAGED)
+        if not shards and files.isdir(name):
+            found.fault = "it is in shards. Use its strategy, or Lightning's `consolidate_checkpoint`"
         content = read_checkpoint(path, weights_only)
     except (ConfigError, FileNotFoundError) as error:
         found.fault = str(error) if isinstance(error, ConfigError) else _DAMAGED
         return found
-    found.step, found.started = content["global_step"], (content.get(CHECKPOINT_KEY) or {}).get("started")
-    if need in ("resume", "position") and "lr_schedulers" not in content:
+    found.step = content["global_step"]
+    if CHECKPOINT_KEY in content:
+        found.started = content[CHECKPOINT_KEY].get("started", 0)  # Format 1 came before any that says.
+    if need != "weights" and "lr_schedulers" not in content:
         found.fault = "it holds only weights"
     elif need == "position" and CHECKPOINT_KEY not in content:
         found.fault = "it holds no data position"

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from lightning.fabric.utilities.distributed import _destroy_dist_connection
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -89,6 +90,16 @@ def _select_and_report(
     return path
 
 
+def start_afresh(trainer: Trainer) -> None:
+    """Given no checkpoint, Lightning would look for one of its own, such as SLURM's."""
+    vars(trainer._checkpoint_connector)["_parse_ckpt_path"] = _nothing
+
+
+def complete_timed_validation(trainer: Trainer) -> None:
+    """A time as `val_check_interval` leaves the Trainer without that attribute, which EarlyStopping reads."""
+    vars(trainer).setdefault("val_check_interval", 0.0)
+
+
 class EpochLimit:
     """Lowers the Trainer's `max_epochs` to the curriculum's, and remembers the user's for a later fit."""
 
@@ -133,8 +144,12 @@ def only_updates_statistics(trainer: Trainer) -> bool:
     return bool(trainer.fit_loop._skip_backward)
 
 
-def end_other_ranks_at_exit(trainer: Trainer) -> None:
-    """Ranks that this one started may be in an NCCL collective, which doesn't notice that it has gone."""
+def abandon_other_ranks(trainer: Trainer) -> None:
+    """Let this rank exit while the others are in a collective, and end those that it started.
+
+    NCCL doesn't notice that a rank has gone, and Lightning's closing of its group would wait for them.
+    """
+    atexit.unregister(_destroy_dist_connection)
     if isinstance(launcher := trainer.strategy.launcher, _SubprocessScriptLauncher):
         atexit.register(launcher.kill, signal.SIGKILL)
 
@@ -154,7 +169,7 @@ class LoopControl:
         self._trainer, self._validation_due = trainer, validation_due
         self.training_began = self.stopped_together = self._stop_wanted = self._requeue_wanted = False
         self._poll = Poll(trainer.strategy.root_device)
-        self._validated_at, self._requeue_signal = time.monotonic(), 0
+        self._validated_at = time.monotonic()
         loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
         self._replaced: list[tuple[object, str, object]] = [
             (loop, "_should_check_val_fx", self._should_validate),
@@ -186,7 +201,7 @@ class LoopControl:
         self._stop_wanted = True
 
     def _note_requeue(self, number: int, frame: object) -> None:
-        self._requeue_wanted, self._requeue_signal = True, number
+        self._requeue_wanted = True
 
     def _advance(self, data_fetcher: Any) -> None:
         trainer: Any = self._trainer
@@ -197,7 +212,9 @@ class LoopControl:
             trainer._last_val_time = -math.inf if "validate" in wanted else math.inf
         if "requeue" in wanted:
             signals = trainer._signal_connector
-            type(signals)._slurm_sigusr_handler_fn(signals, self._requeue_signal, None)
+            type(signals)._slurm_sigusr_handler_fn(
+                signals, trainer._accelerator_connector.cluster_environment.requeue_signal, None
+            )
             self._requeue_wanted = False
             self._poll.withdraw("requeue")
         if "stop" in wanted:
@@ -213,5 +230,5 @@ class LoopControl:
         raise SIGTERMException
 
 
-def _nothing() -> None:
+def _nothing(*args: object, **kwargs: object) -> None:
     pass

@@ -191,3 +191,16 @@ def test_finding_the_layout_takes_time_in_proportion_to_the_files(hub):
 
     seconds(1)  # The first call imports.
     assert seconds(16_000) < 2.5 * 16 * seconds(1000)
+
+
+def test_overlapping_globs_read_a_file_once_and_formats_do_not_mix(hub, tmp_path):
+    hub.push("owner/mixed", {"fr/a.parquet": parquet([{"text": "un"}]), "en/a.jsonl": b'{"text": "one"}\n'})
+
+    def read(*files):
+        source = HubSource("owner/mixed", data_files=list(files))
+        source.attach(tmp_path / "cache")
+        return texts(source)
+
+    assert read("fr/*", "fr/a.parquet") == ["un"]
+    with pytest.raises(SourceError, match="several formats: 'json', 'parquet'"):
+        read("fr/*", "en/*")

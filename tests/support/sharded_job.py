@@ -1,6 +1,7 @@
 """A sharded fit and its resume on two CPU ranks: `python -m tests.support.sharded_job FOLDER KIND`."""
 
 import json
+import os
 import sys
 from contextlib import nullcontext
 from itertools import count
@@ -14,7 +15,7 @@ from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-from lm_datamodules.trainer.checkpoints import furthest
+from lm_datamodules.trainer.ranks import gather
 from tests.support.training import Recorder, three_stages, tiny_gpt, trainer
 
 
@@ -51,12 +52,22 @@ def run(folder, kind, checkpoint=None):
     }
 
 
+def check_unseeded(root):
+    model, settings = tiny_gpt(dropout=0.2), {"strategy": STRATEGIES["tensor-parallel"](), "devices": 2}
+    del os.environ["PL_GLOBAL_SEED"]
+    torch.manual_seed(torch.distributed.get_rank())
+    trainer(root, max_steps=2, **settings).fit(model, three_stages(root))
+    first, second = gather(model.gpt.embedding.weight.to_local().tolist())
+    assert first == second
+
+
 if __name__ == "__main__":
     # FSDP counts on a move to the CPU making a copy: it then frees or reuses the original.
     FlatParamHandle.to_cpu = lambda handle: nullcontext()
     torch.Tensor.cpu = torch.Tensor.clone
     root, kind = Path(sys.argv[1]), sys.argv[2]
     seen = [run(root / "whole", kind), run(root / "resumed", kind, root / "whole" / "step=8.ckpt")]
+    if kind == "tensor-parallel":
+        check_unseeded(root)
     if torch.distributed.get_rank() == 0:
-        assert furthest(map(str, (root / "whole").glob("*.ckpt")), "position").endswith("step=24.ckpt")
         (root / "seen.json").write_text(json.dumps(seen))

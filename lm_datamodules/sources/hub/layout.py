@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, NotRequired, TypedDict
 
 from lm_datamodules.errors import SourceError, list_some, printable
-from lm_datamodules.files.names import redact
+from lm_datamodules.files.names import format_by_name, redact
 from lm_datamodules.sources.hub.client import check_access, explaining_failures
 from lm_datamodules.sources.hub.subset import HubSubset, patterns_of
 
@@ -135,6 +135,14 @@ def find_layout(subset: HubSubset) -> HubLayout:
             str(name): [(url.removeprefix(root), sizes[url]) for url in split]
             for name, split in builder.config.data_files.items()
         }
+        if subset.data_files:  # Globs may overlap, or catch files that one reader can't read.
+            splits = {name: list(dict.fromkeys(files)) for name, files in splits.items()}
+            formats = {kind.replace("jsonl", "json") for kind in map(format_by_name, urls) if kind}
+            if len(formats) > 1:
+                raise SourceError(
+                    f"In {subset.repo}, data_files matches several formats: {list_some(sorted(formats))}. "
+                    "Give each format a corpus of its own."
+                )
         guessed = not (subset.data_files or builder.config.data_dir or _card_names_files(subset, builder))
         return {"format": builder.name, "options": options, "splits": splits, "guessed": guessed}
 
