@@ -107,8 +107,8 @@ def _warn_of_larger_files(files: list[str]) -> None:
     ]
     if sum(sizes[file] for file in others) > max(tokens, 4096):
         warnings.warn(
-            f"Only token files are read from this source, though the files that are left out are larger: "
-            f"{list_some(map(shown, others), 5)}. If those are the text, name them with a glob.",
+            "Only token files are read from this source, though the files that are left out are larger: "
+            f"{list_some(map(os.path.basename, others), 5)}. If those are the text, name them with a glob.",
             LMDataWarning,
             stacklevel=1,
         )
