@@ -84,7 +84,9 @@ class Normed(LightningModule):
 class TestWeightAveraging:
     def weights(self, folder, *callbacks, checkpoint=None):
         model = tiny_gpt()
-        trainer(folder, callbacks=list(callbacks)).fit(model, three_stages(folder), ckpt_path=checkpoint)
+        fitter = trainer(folder, callbacks=list(callbacks))
+        # torch 2.6 puts a method in the state of its averaging scheduler.
+        fitter.fit(model, three_stages(folder), ckpt_path=checkpoint, weights_only=False)
         return model.gpt.embedding.weight
 
     @pytest.mark.filterwarnings("ignore:You're using the WeightAveraging")
