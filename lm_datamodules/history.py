@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -117,8 +117,9 @@ class HistoryWriter:
             file.writelines([*self._validations(), b"}"])
 
     def _head(self) -> dict[str, Any]:
-        stages = list(map(asdict, self._history.stages))
-        return {"format": HISTORY_FORMAT, "stages": stages, "finished": self._history.finished}
+        head = replace(self._history, validations=[]).to_dict()
+        del head["validations"]
+        return head
 
     def _validations(self) -> list[bytes | bytearray]:
         """The latest may still be replaced, so it is converted each time."""

@@ -15,6 +15,7 @@ from lm_datamodules.batches.dataset import Batch
 from lm_datamodules.documents import IGNORED
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.metrics import CurriculumMetrics
+from lm_datamodules.trainer.settings import settings_of
 
 from .gpt import GPT, check_shape
 from .optimizer import adamw
@@ -233,10 +234,8 @@ class GPTModule(LightningModule):
     def _log_training(self, loss: Tensor, rate: float) -> None:
         # With `prog_bar=True`, Lightning would read the tensor back after every later batch too.
         self.trainer.progress_bar_metrics["train/loss"] = loss.item()
-        # Under tensor parallelism, several ranks share each batch.
-        readers = (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", self.trainer.world_size)
         now = time.perf_counter()
-        speed = readers * self._tokens / (now - self._since)
+        speed = settings_of(self.trainer).processes * self._tokens / (now - self._since)
         self.log_dict({"train/loss": loss, "train/lr": rate, "train/tokens_per_second": speed})
         self._tokens, self._since = 0, now
 

@@ -86,26 +86,24 @@ def _holds_records(location: str) -> bool:
     """Whether a JSON file begins with a record that has text."""
     with suppress(OSError, ValueError), open(location, encoding="utf-8-sig", errors="replace") as file:
         first, _ = json.JSONDecoder().raw_decode(file.read(_LARGEST_DESCRIPTION).lstrip("[ \t\n"))
-        columns = (
-            [key for name in TEXT_COLUMNS for key in matching_columns(first, name)]
-            if isinstance(first, dict)
-            else []
+        return isinstance(first, dict) and any(
+            isinstance(first[key], str | list) for key in _text_keys(first)
         )
-        return any(isinstance(first[key], str | list) for key in columns)
     return False
 
 
 def _warn_of_larger_files(files: list[str]) -> None:
     """Text under a name of no known format would otherwise lose to a stray array in silence."""
-    sizes = {file: os.path.getsize(file) for file in files if os.path.isfile(file)}
-    tokens = sum(size for file, size in sizes.items() if file.lower().endswith(_TOKEN_SUFFIXES))
-    names = {file: os.path.basename(file).lower() for file in sizes}
+    tokens = {file for file in files if file.lower().endswith(_TOKEN_SUFFIXES)}
     others = [
         file
-        for file, name in names.items()
-        if not (name.endswith(_TOKEN_SUFFIXES) or _COMPANIONS.search(name))
+        for file in files
+        if file not in tokens
+        and not _COMPANIONS.search(os.path.basename(file).lower())
+        and os.path.isfile(file)
     ]
-    if sum(sizes[file] for file in others) > max(tokens, 4096):
+    size = sum(map(os.path.getsize, others))
+    if size > 4096 and size > sum(map(os.path.getsize, filter(os.path.isfile, tokens))):
         warnings.warn(
             "Only token files are read from this source, though the files that are left out are larger: "
             f"{list_some(map(os.path.basename, others), 5)}. If those are the text, name them with a glob.",
@@ -118,5 +116,9 @@ def _holds_settings(location: str) -> bool:
     """Whether a file is one small JSON object with no text column."""
     with suppress(OSError, ValueError), open(location, "rb") as file:
         value = orjson.loads(file.read(_LARGEST_DESCRIPTION))
-        return isinstance(value, dict) and not any(matching_columns(value, name) for name in TEXT_COLUMNS)
+        return isinstance(value, dict) and not _text_keys(value)
     return False
+
+
+def _text_keys(record: dict[str, Any]) -> list[str]:
+    return [key for name in TEXT_COLUMNS for key in matching_columns(record, name)]

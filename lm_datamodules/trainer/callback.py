@@ -30,7 +30,7 @@ from lm_datamodules.trainer.chronicle import Baselines, Chronicle
 from lm_datamodules.trainer.generators import Generators
 from lm_datamodules.trainer.position import Cursor, Position
 from lm_datamodules.trainer.ranks import all_failed_alike
-from lm_datamodules.trainer.settings import check_accumulation, has_scheduler, settings_of
+from lm_datamodules.trainer.settings import check_accumulation, scheduler_in, settings_of
 
 CHECKPOINT_FORMAT = 2
 
@@ -173,7 +173,7 @@ class CurriculumCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         assert self._control is not None
-        if not self._control.training_began and has_scheduler(trainer):
+        if not self._control.training_began and scheduler_in(trainer.callbacks):  # type: ignore[attr-defined]
             # It acts when an epoch starts, which a resumed one doesn't.
             trainer.accumulate_grad_batches = self.cursor.batching.accumulation
         self._control.training_began = True
@@ -183,9 +183,8 @@ class CurriculumCallback(Callback):
             self._generators.begin_batch(trainer)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        check_accumulation(
-            trainer, self.cursor.batching.accumulation
-        )  # Other callbacks' hooks come after ours.
+        # Once more, since other callbacks' `on_train_batch_start` comes after ours.
+        check_accumulation(trainer, self.cursor.batching.accumulation)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

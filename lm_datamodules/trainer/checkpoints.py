@@ -109,11 +109,13 @@ def furthest(
 
 def is_damaged(path: str) -> bool:
     """Whether a checkpoint in torch's format was cut short. One in another format can't be judged."""
+    if not _is_torchs(path):
+        return False
     files, name = fsspec.url_to_fs(path)
     if files.isdir(name):
-        return _is_torchs(path) and not _has_all_shards(path)
+        return not _has_all_shards(path)
     with files.open(name, "rb") as file:
-        return _is_torchs(path) and not zipfile.is_zipfile(file)
+        return not zipfile.is_zipfile(file)
 
 
 def _is_torchs(path: str) -> bool:
@@ -145,9 +147,10 @@ def _look_at(path: str, need: Need, shards: bool, weights_only: bool) -> _Found:
         if not _is_torchs(path):
             found.step = -1  # Only its place and its time can speak for it.
             return found
-        if is_damaged(path):
+        in_shards = files.isdir(name)
+        if in_shards and not _has_all_shards(path):
             raise ConfigError(_DAMAGED)
-        if not shards and files.isdir(name):
+        if in_shards and not shards:
             found.fault = "it is in shards. Use its strategy, or Lightning's `consolidate_checkpoint`"
         content = read_checkpoint(path, weights_only)
     except (ConfigError, FileNotFoundError) as error:

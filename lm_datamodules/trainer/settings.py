@@ -28,8 +28,7 @@ def settings_of(trainer: Trainer, max_epochs: int = -1, epochs: int | None = Non
 
 def accumulation_of(callbacks: Iterable[object], fixed: int, epochs: int | None) -> dict[int, int]:
     """The epochs at which a GradientAccumulationScheduler changes the batches in a step."""
-    scheduler = next((each for each in callbacks if isinstance(each, GradientAccumulationScheduler)), None)
-    if scheduler is None:
+    if (scheduler := scheduler_in(callbacks)) is None:
         return {0: fixed}
     # Epoch by epoch where they are known, since a subclass may have a rule of its own.
     asked = sorted({0, *scheduler.epochs, *range(epochs or 0)})
@@ -37,8 +36,8 @@ def accumulation_of(callbacks: Iterable[object], fixed: int, epochs: int | None)
     return {next(run): batches for batches, run in runs}
 
 
-def has_scheduler(trainer: Trainer) -> bool:
-    return any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks)  # type: ignore[attr-defined]
+def scheduler_in(callbacks: Iterable[object]) -> GradientAccumulationScheduler | None:
+    return next((each for each in callbacks if isinstance(each, GradientAccumulationScheduler)), None)
 
 
 def check_accumulation(trainer: Trainer, planned: int) -> None:
