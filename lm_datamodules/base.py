@@ -31,7 +31,7 @@ from lm_datamodules.store.text import tell_namesakes_apart
 from lm_datamodules.tokenization import Tokenizer, load_tokenizer
 from lm_datamodules.trainer import internals
 from lm_datamodules.trainer.callback import CurriculumCallback
-from lm_datamodules.trainer.checkpoints import commits_in
+from lm_datamodules.trainer.checkpoints import data_behind
 from lm_datamodules.trainer.ranks import is_distributed, on_every_rank
 from lm_datamodules.trainer.settings import check_callbacks, settings_of
 from lm_datamodules.trainer.shutdown import close_group_at_exit
@@ -246,7 +246,7 @@ class BaseDataModule(LightningDataModule, ABC):
         for corpus in corpora:
             with naming(corpus.settings.label):
                 corpus.prepare(executor, local_copy)
-        if local_copy and any(corpus.settings.packing == "best_fit" for corpus in corpora):
+        if local_copy and any(corpus.settings.packing != "concat" for corpus in corpora):
             for index in OpenCurriculum(
                 corpora, self.stage_settings(), self.shared, self.tokenizer, cache, self._endless
             ).row_tables():
@@ -258,12 +258,13 @@ class BaseDataModule(LightningDataModule, ABC):
             with naming(settings.label):
                 corpora.append(CorpusSupplies(settings, sources, tokenizer, cache, refresh))
         tell_namesakes_apart(supply for corpus in corpora for supply in corpus.given.values())
-        on_branches = [pair for corpus in corpora for pair in corpus.on_branches]
-        if on_branches and self._checkpoint is not None and self._running_trainer is not None:
-            commits = commits_in(self._checkpoint)
-            for branch, supply in on_branches:
-                if branch in commits:
-                    supply.adopt(commits[branch])
+        if self._checkpoint is not None and self._running_trainer is not None:
+            commits, kept = data_behind(self._checkpoint)
+            for corpus in corpora:
+                corpus.kept = kept
+                for branch, supply in corpus.on_branches:
+                    if branch in commits:
+                        supply.adopt(commits[branch])
         return corpora
 
     def _open_corpora(self, corpora: list[CorpusSupplies], cache: Cache) -> OpenCurriculum:

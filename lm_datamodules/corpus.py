@@ -27,6 +27,7 @@ class Corpus:
         max_tokens: Use exactly the source's first so many training tokens.
         max_passes: The most passes over it in the whole run. A stage that would exceed that takes less of it.
         packing: `concat` cuts rows from the joined documents. `best_fit` splits none that fits in a row.
+            `whole` is `best_fit` without the documents that are longer than a row.
         shuffle: Read it in a fresh order on every pass.
         drop_last: Drop its last partial window. If false that is padded, with labels -100.
         val_fraction: The fraction of documents held out for validation. 0 holds out nothing.

@@ -20,7 +20,7 @@ from lm_datamodules.values import (
 )
 
 BatchFormat = Literal["dict", "tuple", "hf"]
-Packing = Literal["concat", "best_fit"]
+Packing = Literal["concat", "best_fit", "whole"]
 
 _TOKEN_COUNTS = ("max_tokens", "val_tokens", "tokens_per_batch", "tokens_per_epoch", "warmup_tokens")
 _COUNTS = ("val_docs", "val_seq_len", "val_batch_size", "batch_size", "stride", "warmup_seq_len")
@@ -206,7 +206,7 @@ class StageSettings(CorpusSettings):
         if self.batch_size is None and self.tokens_per_batch is None:
             raise ConfigError("Set `batch_size` (rows per process) or `tokens_per_batch` (over all of them).")
         self.rows_per_process(max(self.lengths), processes=1)
-        if self.stride is not None and self.packing == "best_fit":
+        if self.stride is not None and self.packing != "concat":
             raise ConfigError("`stride` slides over concatenated text. Drop it, or use packing='concat'.")
         if self.tokens_per_epoch is not None and self.tokens_per_epoch < max(self.lengths):
             raise ConfigError(

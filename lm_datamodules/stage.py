@@ -36,6 +36,7 @@ class StageDataModule(BaseDataModule):
             own windows, plus what is mixed in.
         stride: The distance between the stage's own training windows. Unset, it is `seq_len`.
         packing: `concat` cuts rows from the joined documents. `best_fit` splits none that fits in a row.
+            `whole` is `best_fit` without the documents that are longer than a row.
         position_ids: Add positions that restart at each document to the batch.
         shuffle: Shuffle the stage's windows anew on every pass.
         drop_last: Drop the last partial window and step. If false they are padded, with labels -100.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lm_datamodules.batches.identity import describe_changes, identity_of
+from lm_datamodules.batches.identity import describe_changes, identity_of, outdated_stores
 from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.files.memo import digest
@@ -39,7 +39,8 @@ def as_seen(opened: OpenCurriculum, fitting: bool) -> dict[str, Any]:
     splits = {
         name: {of: split.identity for of, split in each.items()} for name, each in opened.splits.items()
     }
-    return {"identity": identity_of(opened) if fitting else None, "rest": digest([sizes, splits])}
+    rest = digest([sizes, splits, outdated_stores(opened)])
+    return {"identity": identity_of(opened) if fitting else None, "rest": rest}
 
 
 def check_agreement(seen: list[dict[str, Any]]) -> None:

@@ -11,10 +11,12 @@ from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.errors import LMDataWarning, ResumeError
 from lm_datamodules.sampling.order import Order
 from lm_datamodules.settings import StageSettings
+from lm_datamodules.store.supply import store_key
 
 # "tokenizer" and "seed"; "begun", the trained stages in order; "stages", what decides the rows of those and
 # of the corpora mixed into them. Not compared: "order", the arguments of their `Order`; "sets", the
-# validation rows of the corpora that have no stage; "about", descriptions for messages.
+# validation rows of the corpora that have no stage; "outdated", the keys of the stores in use that an earlier
+# release read wrongly; "about", descriptions for messages.
 Identity = dict[str, Any]
 
 _MEANINGS = {
@@ -53,6 +55,7 @@ def identity_of(curriculum: OpenCurriculum, epochs_begun: int | None = None) -> 
             for name in curriculum.having("val")
             if name not in curriculum.stages
         },
+        "outdated": outdated_stores(curriculum),
         "about": {
             "tokenizer": curriculum.tokenizer.name or "a loaded object",
             "sources": {name: ascii(curriculum.splits[name]["train"].description)[1:-1] for name in drawn},
@@ -61,6 +64,21 @@ def identity_of(curriculum: OpenCurriculum, epochs_begun: int | None = None) -> 
     }
     plain: Identity = orjson.loads(orjson.dumps(identity, option=orjson.OPT_SERIALIZE_NUMPY))
     return plain
+
+
+def outdated_stores(curriculum: OpenCurriculum) -> list[str]:
+    splits = (split for each in curriculum.splits.values() for split in each.values())
+    return sorted({store_key(split.identity) for split in splits if split.is_outdated})
+
+
+def stores_to_keep(saved: Identity) -> frozenset[str]:
+    """The keys of the stores that a saved run needs as an earlier release filled them, right or wrong."""
+    if "outdated" in saved:
+        return frozenset(saved["outdated"])
+    corpora = [*saved.get("stages", {}).values(), *saved.get("sets", {}).values()]
+    return frozenset(
+        store_key(each[split]) for each in corpora for split in ("train", "val") if split in each
+    )
 
 
 def check_resumable(saved: Identity, now: Identity, order_version: int | None = None) -> None:
@@ -167,7 +185,7 @@ def _as_trained(curriculum: OpenCurriculum, stage: StageSettings) -> dict[str, A
 def _as_scored(curriculum: OpenCurriculum, name: str) -> dict[str, Any]:
     corpus, (seq_len, stage) = curriculum.corpora[name], curriculum.scoring[name]
     validation = curriculum.splits[name]["val"]
-    needs_ends = stage.position_ids or corpus.packing == "best_fit"
+    needs_ends = stage.position_ids or corpus.packing != "concat"
     return {
         "val": validation.identity,
         "val_tokens": corpus.val_tokens,

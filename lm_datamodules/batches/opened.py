@@ -180,20 +180,25 @@ class OpenCurriculum:
 
     def needing_ends(self, stages: Iterable[str]) -> set[str]:
         """The corpora whose rows, in these stages, depend on where their documents end."""
-        packed = {name for name, corpus in self.corpora.items() if corpus.packing == "best_fit"}
+        packed = {name for name, corpus in self.corpora.items() if corpus.packing != "concat"}
         return packed | {
             name for each in stages if self.stages[each].position_ids for name in self.stages[each].drawn
         }
 
     def _cut(self, name: str, of: SplitName, seq_len: int, stride: int | None, pad_last: bool) -> Windows:
-        split = self.splits[name][of]
-        packed = RowTable(split, seq_len, self._cache) if self.corpora[name].packing == "best_fit" else None
+        split, packing = self.splits[name][of], self.corpora[name].packing
+        packed = None if packing == "concat" else RowTable(split, seq_len, self._cache, packing == "whole")
         return Windows(split.stream, seq_len, stride or seq_len, pad_last, packed)
 
     def _extent(self, stream: Stream) -> Extent:
         windows, names = self.windows(stream), self.same_data[stream.corpus]
         if windows.count == 0:
             whose = f"'{stream.corpus}', which it mixes in," if stream.mixed_in else "it"
+            if self.corpora[stream.corpus].packing == "whole":
+                raise ConfigError(
+                    f"{whose} has no document of up to {stream.seq_len:,} tokens, and packing='whole' "
+                    "leaves out the longer ones. Raise `seq_len`, or use packing='best_fit'."
+                )
             raise ConfigError(
                 f"{whose} has {windows.stream.tokens:,} training tokens, and a window takes "
                 f"{stream.seq_len + 1:,}. Lower `seq_len`, add data, or set `drop_last` to false "

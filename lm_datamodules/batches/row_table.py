@@ -19,14 +19,18 @@ _GROUP_TOKENS = 2**24
 
 
 class RowTable:
-    """The rows of one split at one length. `build` writes them into the cache, once."""
+    """The rows of one split at one length. `build` writes them into the cache, once.
 
-    def __init__(self, split: Split, seq_len: int, cache: Cache) -> None:
-        self._stream, self._seq_len = split.stream, seq_len
+    With `whole`, the documents that are longer than a row are left out.
+    """
+
+    def __init__(self, split: Split, seq_len: int, cache: Cache, whole: bool = False) -> None:
+        self._stream, self._seq_len, self._whole = split.stream, seq_len, whole
         in_cache = split.store is not None and split.store.folder.path.parent == cache.mirror.path
         folder = split.store.folder.path if split.store and in_cache else cache.tables.path
         # Without an index of their own, the tokenizer's EOS decides where documents end.
         marks = [split.tokenizer.fingerprint, split.stream.eos_id] if split.stream.needs_eos else []
+        marks += ["whole"] if whole else []
         self.path = folder / f"{digest([split.identity, seq_len, *marks])}{ROWS_SUFFIX}"
         self._table: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None
 
@@ -63,7 +67,7 @@ class RowTable:
             ends = self._stream.document_ends(group, min(total, group + _GROUP_TOKENS))
             bounds = np.concatenate([[start], ends, np.array(last, np.int64)])
             del ends
-            yield best_fit(bounds, self._seq_len)
+            yield best_fit(bounds, self._seq_len, self._whole)
             start = int(bounds[-1])
 
     def _open(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

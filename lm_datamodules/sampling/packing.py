@@ -12,16 +12,19 @@ from numpy.typing import NDArray
 from lm_datamodules.ragged import Ints, ranges
 
 
-def best_fit(bounds: Ints, seq_len: int) -> tuple[Ints, Ints]:
+def best_fit(bounds: Ints, seq_len: int, whole: bool = False) -> tuple[Ints, Ints]:
     """Pack the documents between neighbouring `bounds` into rows of `seq_len`.
 
     A document longer than a row first fills rows of its own. Each of those spans takes one more token as
-    its last target, which is also where the next begins, so that no target is lost at the cut.
+    its last target, which is also where the next begins, so that no target is lost at the cut. With `whole`,
+    such a document is left out.
 
     Returns:
         (start, stop) for each span, in row order, and the number of spans in each row.
     """
     sizes = np.diff(bounds)
+    if whole:
+        sizes[sizes > seq_len] = 0
     long = np.flatnonzero(sizes > seq_len)
     own_rows = (sizes[long] - 1) // seq_len
     filled = bounds[long].repeat(own_rows) + seq_len * ranges(np.zeros_like(long), own_rows)

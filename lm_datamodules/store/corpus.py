@@ -36,6 +36,7 @@ class CorpusSupplies:
         refresh: bool = False,
     ) -> None:
         self.settings, self._tokenizer, self._cache = settings, tokenizer, cache
+        self.kept: frozenset[str] = frozenset()  # The keys of the stores that a checkpoint needs as they are.
         self.given = {split: _supply_of(value, cache, refresh) for split, value in given.items()}
 
     def pins(self) -> dict[SplitName, Any]:
@@ -92,7 +93,7 @@ class CorpusSupplies:
 
     def _terms(self, split: SplitName) -> Terms:
         fraction = self.val_fraction if split == "train" else 0.0
-        return Terms(split, fraction, self.settings, self._tokenizer, self._cache)
+        return Terms(split, fraction, self.settings, self._tokenizer, self._cache, self.kept)
 
 
 def checked_sources(source: object, val_source: object, test_source: object) -> dict[SplitName, Any]:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lm_datamodules.errors import ConfigError
+from lm_datamodules.files.memo import digest
 from lm_datamodules.settings import CorpusSettings
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.store.reader import Store
@@ -23,13 +24,17 @@ _DECODED_RUN, _DECODED_RUNS = 2**16, 32
 
 @dataclass(frozen=True)
 class Split:
-    """A corpus's training, validation or test tokens. `store` is None for ready-made token files."""
+    """A corpus's training, validation or test tokens. `store` is None for ready-made token files.
+
+    `is_outdated` if an earlier release read the source wrongly, and a checkpoint still needs those tokens.
+    """
 
     stream: TokenStream
     identity: dict[str, Any]
     description: str
     tokenizer: Tokenizer
     store: Store | None = None
+    is_outdated: bool = False
 
     @cached_property
     def tokens_per_byte(self) -> float:
@@ -47,16 +52,25 @@ class Split:
 
 @dataclass(frozen=True)
 class Terms:
-    """What a supply is used for: as which split of which corpus, and with how much of it held out."""
+    """What a supply is used for: as which split of which corpus, and with how much of it held out.
+
+    `kept` holds the keys of the stores that a checkpoint needs as they are.
+    """
 
     split: SplitName
     val_fraction: float
     settings: CorpusSettings
     tokenizer: Tokenizer
     cache: Cache
+    kept: frozenset[str] = frozenset()
 
     def opened(self, stream: TokenStream, recipe: dict[str, Any], about: str, store: Store | None) -> Split:
         return Split(stream, {**recipe, "tokens": stream.tokens}, about, self.tokenizer, store)
+
+
+def store_key(identity: dict[str, Any]) -> str:
+    """The key of the store behind a split's `identity`."""
+    return digest({name: value for name, value in identity.items() if name != "tokens"})
 
 
 class Supply(ABC):

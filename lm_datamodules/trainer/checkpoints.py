@@ -13,6 +13,7 @@ from typing import Any, Literal
 import fsspec
 import torch
 
+from lm_datamodules.batches.identity import stores_to_keep
 from lm_datamodules.errors import ConfigError, LMDataWarning
 from lm_datamodules.files.names import is_url, redact
 
@@ -193,9 +194,10 @@ def _modified(path: str) -> float:
     return float(files.modified(files.find(name)[0]).timestamp())  # Object storage has no time for a folder.
 
 
-def commits_in(path: str) -> dict[str, str]:
-    """The commit at which a checkpoint's run read each branch of the Hub."""
+def data_behind(path: str) -> tuple[dict[str, str], frozenset[str]]:
+    """The commit at which a checkpoint's run read each branch of the Hub, and the stores that it keeps."""
     try:
-        return dict(read_checkpoint(path)[CHECKPOINT_KEY]["commits"])
-    except (ConfigError, OSError, KeyError):  # Loading it will say what is wrong, or name the other commit.
-        return {}
+        saved = read_checkpoint(path)[CHECKPOINT_KEY]
+        return dict(saved.get("commits", {})), stores_to_keep(saved["identity"])
+    except (ConfigError, OSError, KeyError):  # Loading it will say what is wrong, or name the other data.
+        return {}, frozenset()
