@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
 # The label of a token that is not a target, as torch's losses expect it.
@@ -16,12 +17,55 @@ class Message(NamedTuple):
     reasoning: str | None = None
 
 
+class Call(NamedTuple):
+    """The assistant's call of a tool. `arguments` is JSON text, unless the record's was not."""
+
+    name: str
+    arguments: str
+    id: str | None = None
+
+
+class Details(NamedTuple):
+    """What a message may hold besides its text. `call_id` names the call that a tool's result answers."""
+
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None
+    name: str | None = None
+    trained: bool = True
+
+
+NO_DETAILS = Details()
+
+
 @dataclass(frozen=True)
 class Chat:
-    """A conversation, to go through the tokenizer's chat template."""
+    """A conversation, to go through the tokenizer's chat template.
+
+    Attributes:
+        details: One for each message, or none at all.
+        tools: The tools on offer, as a JSON array.
+        plain: It is a prompt and its completion, to be joined with no template.
+    """
 
     messages: tuple[Message, ...]
     assistant_only: bool = False
+    details: tuple[Details, ...] = ()
+    tools: str | None = None
+    plain: bool = False
+
+    def turns(self) -> Iterator[tuple[Message, Details]]:
+        return zip(self.messages, self.details or repeat(NO_DETAILS), strict=False)
+
+    def texts(self) -> list[str]:
+        """All that the record wrote, apart from the roles."""
+        texts = [text for message in self.messages for text in message[1:]]
+        texts += [text for each in self.details for call in each.calls for text in call[:2]]
+        return list(filter(None, [*texts, self.tools]))
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether some of it is outside the loss."""
+        return self.assistant_only or not all(each.trained for each in self.details)
 
 
 @dataclass(frozen=True)
@@ -50,6 +94,20 @@ class Skipped(NamedTuple):
     """Stands in for a record that was dropped, so that the store can count it."""
 
     reason: str
+
+
+class Remark(Skipped):
+    """Says what a record that is kept has lost. It comes before the document, and is counted like a skip.
+
+    `reason` is a key of `Shard.skipped`, where a prefix tells remarks from skips.
+    """
+
+    WARNING, MILD = "warning: ", "note: "
+
+    @classmethod
+    def of(cls, text: str, mild: bool = False) -> "Remark":
+        """A `mild` one is about something that is most likely meant, and is only logged."""
+        return cls((cls.MILD if mild else cls.WARNING) + text)
 
 
 # Reads one piece of a source from its start, the same way on every call and in any process.

@@ -27,6 +27,10 @@ class BadRecordError(SourceError):
         self.reason = reason
 
 
+class FormatError(SourceError):
+    """A file is of a kind that can't be read, or could be read in two ways."""
+
+
 class TokenizerError(LMDataError):
     """A tokenizer can't be loaded, or can't do what the settings ask."""
 

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_datamodules.documents import Chat
+from lm_datamodules.documents import Chat, Remark
 from lm_datamodules.errors import BadRecordError, TokenizerError
 from lm_datamodules.files.memo import digest
-from lm_datamodules.tokenization.chat import ChatTemplate, Parts, assistant_mask
+from lm_datamodules.tokenization.chat import ChatTemplate, render_plain
+from lm_datamodules.tokenization.rendered import Parts, RenderedChat, loss_mask
+from lm_datamodules.tokenization.specials import Specials
 
 Ids = NDArray[np.integer[Any]]
 
@@ -40,6 +42,8 @@ class Tokenizer(ABC):
         bos_token: The spelling of BOS, or None when unknown.
         eos_token: The spelling of EOS, or None when unknown. Chat templates may use both.
     """
+
+    parses_special_tokens = False
 
     def __init__(
         self,
@@ -108,24 +112,35 @@ class Tokenizer(ABC):
     def check(self, text: str) -> None:  # noqa: B027 (most tokenizers encode anything)
         """Raise `UnencodableText` if `text` can't be encoded."""
 
-    def check_chat(self, chat: Chat) -> None:
-        """Raise `BadRecordError` if the template refuses `chat` or its text can't be encoded."""
-        for part in self._template.render(chat).parts:
+    def check_chat(self, chat: Chat) -> tuple[Remark, ...]:
+        """Raise `BadRecordError` if the template refuses `chat` or its text can't be encoded.
+
+        Returns:
+            What the template leaves out of it, or does badly.
+        """
+        rendered = self._render(chat)
+        for part in rendered.parts:
             if isinstance(part, str):
                 try:
                     self.check(part)
                 except UnencodableText as error:
                     # Its offset counts in the rendered chat, which would mislead.
                     raise BadRecordError(str(error), error.reason) from None
+        return rendered.remarks
+
+    def control_token_in(self, text: str) -> str | None:
+        """The first special token that `text` spells, apart from the one for unknown words."""
+        found = (match[0] for match in self._specials.pattern.finditer(text))
+        return next((token for token in found if token != self._named_tokens.get("unk_token", "<unk>")), None)
 
     def encode_chats(self, chats: list[Chat]) -> list[tuple[Ids, NDArray[np.uint8] | None]]:
-        """Each chat's ids and, if it is `assistant_only`, a mask that is 1 on the assistant's tokens."""
-        rendered = [self._template.render(chat) for chat in chats]
+        """Each chat's ids and, if some are outside the loss, a mask that is 1 on the others."""
+        rendered = list(map(self._render, chats))
         batch = [chat.parts for chat in rendered] + [probe for chat in rendered for probe in chat.probes()]
         encoded = self._encode_parts(batch)
         probes = iter(encoded[len(chats) :])
         return [
-            (ids, assistant_mask(text, ids, probes) if chat.assistant_only else None)
+            (ids, loss_mask(text, ids, probes) if chat.is_masked else None)
             for chat, text, ids in zip(chats, rendered, encoded, strict=False)
         ]
 
@@ -147,11 +162,18 @@ class Tokenizer(ABC):
             for parts in batch
         ]
 
+    def _render(self, chat: Chat) -> RenderedChat:
+        return render_plain(chat, self._specials) if chat.plain else self._template.render(chat)
+
+    @cached_property
+    def _specials(self) -> Specials:
+        return Specials(self.special_tokens, self.parses_special_tokens)
+
     @cached_property
     def _template(self) -> ChatTemplate:
         if self.chat_template is None:
             self._role_id("eos_token")  # The default template ends turns with it.
-        return ChatTemplate(self.chat_template, self.special_tokens, self._named_tokens)
+        return ChatTemplate(self.chat_template, self._specials, self._named_tokens)
 
     @property
     def _label(self) -> str:

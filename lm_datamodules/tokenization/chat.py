@@ -1,176 +1,186 @@
-"""Chats through a chat template, keeping the template's special tokens apart from the messages' text.
+"""Chats through a chat template: their text, what is in the loss, and a word on all that is lost.
 
-A template gives one string, in which neither origin shows. So special-token spellings in messages are
-swapped for placeholders while it runs, and the assistant's text is found by running it again with that
-text between two marks. `tokenizers` 1.0 reports no offsets, so a place in the text becomes a place in
-the ids by encoding the stretch that leads up to it from the last special token: a *probe*.
+dialect   what this template takes, and how it frames a turn
+script    the chat as that template's messages, with marks around their text
+turns     from the marks to each turn's stretch of the output
+rendered  from stretches to a mask over the ids
 """
 
 import re
-import uuid
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from bisect import bisect_right
+from collections.abc import Container, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
 
-import numpy as np
-from numpy.typing import NDArray
+from lm_datamodules.documents import Chat, Remark
+from lm_datamodules.errors import BadRecordError, printable
+from lm_datamodules.tokenization.dialect import END_THINK, Dialect, Turn
+from lm_datamodules.tokenization.rendered import RenderedChat
+from lm_datamodules.tokenization.script import GENERATION_MARKS, REFUSED, Script
+from lm_datamodules.tokenization.specials import Specials
+from lm_datamodules.tokenization.turns import Marks, Stretch, TurnFinder, read_marks
 
-from lm_datamodules.documents import Chat
-from lm_datamodules.errors import BadRecordError, TokenizerError, printable
-
-THINKING_START, THINKING_END = "<|thinking|>", "<|/thinking|>"
 DEFAULT_TEMPLATE = "{% for m in messages %}{{ m.role + ':\\n' + m.content + eos_token }}{% endfor %}"
+# That of the tokenizers that we train. EOS closes each turn, so generation stops there with no setting.
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|turn|>' + message['role'] + '\\n' }}"
+    "{% if message['role'] == 'assistant' %}"
+    "{% generation %}{{ message['content'] + eos_token }}{% endgeneration %}"
+    "{% else %}{{ message['content'] + eos_token }}{% endif %}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|turn|>assistant\\n' }}{% endif %}"
+)
 
-# Text, and the ids of special tokens.
-Parts = list[str | int]
-
-
-class Place(NamedTuple):
-    """`offset` characters into the text that follows a chat's first `specials` special tokens."""
-
-    specials: int
-    offset: int
-
-
-@dataclass(frozen=True)
-class RenderedChat:
-    """Texts and special ids in turn, with text (maybe empty) first and last; and the assistant's spans."""
-
-    parts: Parts
-    spans: list[tuple[Place, Place]]
-
-    def probes(self) -> Iterator[Parts]:
-        for span in self.spans:
-            for specials, offset in span:
-                index = 2 * specials
-                yield [*self.parts[max(index - 1, 0) : index], str(self.parts[index])[:offset]]
+_OTHER_TEMPLATE = "To train on it, use a template that keeps it."
+_EARLIER_REASONING = Remark.of("the chat template drops the reasoning of earlier turns.", mild=True)
+_LAST_REASONING = Remark.of(f"the chat template drops the last answer's reasoning. {_OTHER_TEMPLATE}")
+_BESIDE_CALLS = Remark.of(f"the chat template drops the text beside a tool call. {_OTHER_TEMPLATE}")
+_REWRITTEN = Remark.of(f"the chat template drops or rewrites part of a message. {_OTHER_TEMPLATE}")
+_NO_STOP = Remark.of(
+    "the chat template writes no stop token after an answer, so the model doesn't learn to stop there. "
+    "End the template's assistant turns with one, such as {{ eos_token }}."
+)
 
 
 class ChatTemplate:
     """A tokenizer's chat template, or the default one."""
 
-    def __init__(
-        self, source: str | None, special_tokens: Mapping[str, int], named_tokens: Mapping[str, str]
-    ) -> None:
+    def __init__(self, source: str | None, specials: Specials, named_tokens: Mapping[str, str]) -> None:
         self._source = DEFAULT_TEMPLATE if source is None else source
-        self._named_tokens = named_tokens
-        self._ids = special_tokens
-        self._spellings = sorted(self._ids, key=len, reverse=True)
-        special = "|".join(map(re.escape, self._spellings)) or "(?!)"
-        self._special = re.compile(special)
-        # Digits survive a template's change of case, and no text holds this many by chance.
-        self._key = f"{uuid.uuid4().int:039d}"
-        self._open, self._close = f"({self._key}(", f"){self._key})"
-        self._placeholder = re.compile(rf"~{self._key}~(\d+)~")
-        self._landmark = re.compile(f"({re.escape(self._open)}|{re.escape(self._close)}|{special})")
+        self._specials, self._named_tokens = specials, named_tokens
+        eos = [re.escape(named_tokens["eos_token"])] if "eos_token" in named_tokens else []
+        self._stop = re.compile(rf"\s*?(?:{'|'.join([specials.pattern.pattern, *eos])}|<\|\w+\|>)")
+        # A chat is checked when it is read, and encoded soon after.
+        self._recent: WeakKeyDictionary[Chat, RenderedChat] = WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChatTemplate, (self._source, self._specials, self._named_tokens)
 
     def render(self, chat: Chat) -> RenderedChat:
-        messages = []
-        for role, content, reasoning in chat.messages:
-            thinking = "" if reasoning is None else THINKING_START + self._hide(reasoning) + THINKING_END
-            messages.append({"role": self._hide(role), "content": thinking + self._hide(content)})
-        text = self._run(messages)
+        if (rendered := self._recent.get(chat)) is None:
+            rendered = self._recent[chat] = self._render(chat)
+        return rendered
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        return Dialect(self._run, self._specials.pattern.pattern, self._named_tokens.get("eos_token"))
+
+    def _render(self, chat: Chat) -> RenderedChat:
+        is_ours = self._source in (DEFAULT_TEMPLATE, CHAT_TEMPLATE)
+        script = Script(chat, self._dialect, self._specials, is_ours, END_THINK in self._source)
+        text = self._run(script.messages(), tools=script.tools)
         if not text:
             raise BadRecordError(
                 "The chat template leaves nothing of this chat. Check that it knows the chat's roles.",
-                "refused by the chat template",
+                REFUSED,
             )
-        return self._split(self._mark_assistant(messages, text) if chat.assistant_only else text)
+        marked, marks = self._find_marks(script, text)
+        remarks = [*script.remarks, *_losses(script, text, marked, marks)]
+        finder = TurnFinder(text, script.passages, marks, self._dialect.framing, self._stop)
+        stretches: dict[int, Stretch] = {}
+        for number, (message, details) in enumerate(script.turns):
+            is_assistant = message.role == "assistant"
+            is_wanted = is_assistant and details.trained if chat.assistant_only else not details.trained
+            if is_wanted and not _is_found(script, number, marked, marks):
+                raise BadRecordError(
+                    f"The chat template rewrites the text of message {number + 1}, so its tokens can't be "
+                    "told from the rest. Train on whole chats, or use a template that keeps messages as they "
+                    "are.",
+                    REFUSED,
+                )
+            if number in finder.shown and (is_wanted or is_assistant):
+                end, is_closed = finder.end(number, is_assistant)
+                remarks += [] if is_closed or not is_assistant or not details.trained else [_NO_STOP]
+                if is_wanted:
+                    stretches[number] = finder.start(number, is_assistant), end
+        spans = _with_blocks(stretches, finder, marks.blocks)
+        parts, places = self._specials.split(text, [position for span in spans for position in span])
+        pairs = list(zip(places[::2], places[1::2], strict=True))
+        return RenderedChat(parts, pairs, not chat.assistant_only, tuple(dict.fromkeys(remarks)))
 
-    def _hide(self, text: str) -> str:
-        return self._special.sub(lambda match: f"~{self._key}~{self._spellings.index(match[0])}~", text)
+    def _find_marks(self, script: Script, text: str) -> tuple[Container[str], Marks]:
+        """The roles whose text can be marked without changing what the template writes, and the marks."""
+        roles = {message.role for message, _ in script.turns}
+        for marked in (roles, roles - {"system", "developer"}, roles & {"assistant"}):
+            messages = script.messages(marked)
+            try:
+                output = self._run(messages, tools=script.tools, generation_marks=GENERATION_MARKS)
+            except BadRecordError:
+                continue
+            if (marks := read_marks(output, text)) is not None:
+                return marked, marks
+        return (), Marks({}, {}, [])
 
-    def _run(self, messages: list[dict[str, str]]) -> str:
+    def _run(self, messages: list[Turn], **variables: Any) -> str:
         # Jinja takes longer to import than a tokenizer takes to load.
         from lm_datamodules.tokenization.jinja import compile_template
 
         template = compile_template(self._source)
+        unset = {"add_generation_prompt": False, "tools": None, "documents": None}
         try:
-            return template.render(
-                messages=messages,
-                add_generation_prompt=False,
-                tools=None,
-                documents=None,
-                **self._named_tokens,
-            )
+            return template.render({"messages": messages, **unset, **self._named_tokens, **variables})
         except Exception as error:  # A template is a program, and can fail in any way.
+            roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
             raise BadRecordError(
-                f"The tokenizer's chat template refuses this chat: {printable(str(error))[:300]}. "
-                "Correct the chat, or use a tokenizer whose template takes it.",
-                "refused by the chat template",
+                f"The tokenizer's chat template refuses this chat: {printable(str(error))[:300]}. Its roles "
+                f"are {printable(roles)[:200]}. Correct the chat, or use a tokenizer whose template takes it.",
+                REFUSED,
             ) from error
 
-    def _mark_assistant(self, messages: list[dict[str, str]], expected: str) -> str:
-        """The rendered chat with marks around the assistant's text, and no other difference."""
-        for trimmed in (False, True):
-            text = self._run([self._marked(m, trimmed) if m["role"] == "assistant" else m for m in messages])
-            marks = re.findall(f"{re.escape(self._open)}|{re.escape(self._close)}", text)
-            paired = marks == [self._open, self._close] * (len(marks) // 2)
-            if paired and text.replace(self._open, "").replace(self._close, "") == expected:
-                return text
-        raise BadRecordError(
-            "The chat template rewrites the assistant's text, so its tokens can't be told from the rest. "
-            "Train on whole chats, or use a template that keeps messages as they are.",
-            "refused by the chat template",
-        )
 
-    def _marked(self, message: dict[str, str], trimmed: bool) -> dict[str, str]:
-        """Marks go inside the white space for templates that trim it."""
-        content = message["content"]
-        before, core, after = "", content, ""
-        if trimmed and content.strip():
-            before, core, after = content.partition(content.strip())
-        elif trimmed:
-            core = ""
-        return {**message, "content": before + self._open + core + self._close + after}
-
-    def _split(self, text: str) -> RenderedChat:
-        parts: Parts = []
-        places: list[Place] = []
-        run = ""
-        for index, piece in enumerate(self._landmark.split(text)):
-            if index % 2 == 0:
-                run += self._placeholder.sub(lambda match: self._spellings[int(match[1])], piece)
-            elif piece in (self._open, self._close):
-                places.append(Place(len(parts) // 2, len(run)))
-            else:
-                parts += [run, self._ids[piece]]
-                run = ""
-        parts.append(run)
-        ends = [self._end_of_turn(parts, place) for place in places[1::2]]
-        return RenderedChat(parts, list(zip(places[::2], ends, strict=True)))
-
-    def _end_of_turn(self, parts: Parts, end: Place) -> Place:
-        """Carry a span on over the token that closes the turn, if one follows."""
-        index = 2 * end.specials
-        rest = str(parts[index])[end.offset :]
-        eos = self._named_tokens.get("eos_token")
-        if eos and eos not in self._ids and rest.startswith(eos):
-            return Place(end.specials, end.offset + len(eos))
-        if not rest.strip() and index + 1 < len(parts):
-            return Place(end.specials + 1, 0)
-        return end
+def render_plain(chat: Chat, specials: Specials) -> RenderedChat:
+    """A prompt and its completion, with nothing between them."""
+    prompt, completion = (specials.hide(message.content) for message in chat.messages)
+    parts, (start, end) = specials.split(prompt + completion, (len(prompt), len(prompt) + len(completion)))
+    return RenderedChat(parts, [(start, end)] if chat.assistant_only else [])
 
 
-def assistant_mask(
-    chat: RenderedChat, ids: NDArray[np.integer[Any]], probes: Iterator[NDArray[np.integer[Any]]]
-) -> NDArray[np.uint8]:
-    """1 on each token that holds assistant's text. Takes the ids of `chat.probes()` from `probes`."""
-    special_ids = chat.parts[1::2]
-    landmarks = np.flatnonzero(np.isin(ids, special_ids))
-    if len(landmarks) != len(special_ids):
-        raise TokenizerError(
-            "The assistant's tokens can't be found: the tokenizer gives unknown characters the id of a token "
-            "that its chat template uses. Train on whole chats, or give it an unknown token of its own."
-        )
-    origins = [0, *landmarks.tolist()]
-    mask = np.zeros(len(ids), np.uint8)
-    for start, end in chat.spans:
-        before, through = next(probes), next(probes)
-        origin = origins[start.specials]
-        # A token that straddles the start differs from the probe's last, and so counts as the assistant's.
-        actual = ids[origin : origin + len(before)]
-        differing = np.flatnonzero(actual != before[: len(actual)])
-        first = origin + (differing[0] if len(differing) else len(actual))
-        mask[first : origins[end.specials] + len(through)] = 1
-    return mask
+def _losses(script: Script, text: str, marked: Container[str], marks: Marks) -> Iterator[Remark]:
+    """What the template has dropped of a message. It raises if that is all of one, or a call."""
+    answers = [number for number, (message, _) in enumerate(script.turns) if message.role == "assistant"]
+    for number, passage in enumerate(script.passages):
+        message, details = script.turns[passage.turn]
+        if message.role not in marked:
+            if passage.text not in text:
+                yield _REWRITTEN
+        elif (number in marks.opens) != (number in marks.closes):
+            yield _REWRITTEN
+        elif number in marks.opens or not passage.text:
+            continue
+        elif passage.kind == "reasoning":
+            yield _LAST_REASONING if passage.turn == answers[-1] else _EARLIER_REASONING
+        elif passage.kind == "text" and details.calls:
+            yield _BESIDE_CALLS
+        else:
+            what = "a tool call of message" if passage.kind == "call" else "message"
+            raise BadRecordError(
+                f"The chat template drops {what} {passage.turn + 1}, whose role is "
+                f"{printable(message.role)!r:.60}. Give it a role or a place that the template knows, or use "
+                "a tokenizer with another template.",
+                "message dropped by the chat template",
+            )
+
+
+def _is_found(script: Script, turn: int, marked: Container[str], marks: Marks) -> bool:
+    """Whether each piece of a message that the template kept has both of its marks."""
+    return script.turns[turn][0].role in marked and all(
+        (number in marks.opens) == (number in marks.closes) for number in script.passages_of[turn]
+    )
+
+
+def _with_blocks(stretches: dict[int, Stretch], finder: TurnFinder, blocks: list[Stretch]) -> list[Stretch]:
+    """A template's `{% generation %}` blocks say where its turns start, and may carry their ends further."""
+    if not blocks:
+        return list(stretches.values())
+    order = sorted((found[0][0], turn) for turn, found in finder.shown.items())
+    owned: dict[int, Stretch] = {}
+    for start, end in blocks:
+        if index := bisect_right(order, (end, -1)):
+            turn = order[index - 1][1]
+            owned[turn] = owned.get(turn, (start,))[0], end
+    return [
+        (owned[turn][0], max(owned[turn][1], end)) if turn in owned else (start, end)
+        for turn, (start, end) in stretches.items()
+    ]

@@ -11,10 +11,10 @@ import orjson
 
 from lm_datamodules.tokenization import definition as definitions
 from lm_datamodules.tokenization.base import Ids, Tokenizer
-from lm_datamodules.tokenization.chat import Parts
 from lm_datamodules.tokenization.definition import Json
 from lm_datamodules.tokenization.engines import TokenizersEngine
 from lm_datamodules.tokenization.fast import CheckedGigatoken
+from lm_datamodules.tokenization.rendered import Parts
 from lm_datamodules.tokenization.summary import Summary
 
 # Stand-ins for the text before a cut. The first that doesn't merge with what follows is used.

@@ -17,13 +17,18 @@ FIXED_DATE = datetime(2024, 7, 26)
 
 
 class _GenerationTag(Extension):
-    """Lets `{% generation %}` through. The assistant's text is found without it."""
+    """Puts the two strings of the variable `generation_marks` around each `{% generation %}` block."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        opening, closing = (
+            nodes.Output([nodes.Getitem(nodes.Name("generation_marks", "load"), nodes.Const(side), "load")])
+            for side in (0, 1)
+        )
+        return nodes.Scope([opening, *body, closing]).set_lineno(line)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -41,6 +46,7 @@ def compile_template(source: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     sandbox.filters["tojson"] = _to_json
+    sandbox.globals["generation_marks"] = ("", "")
     sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: FIXED_DATE.strftime(form))
     try:
         return sandbox.from_string(source)

@@ -10,22 +10,13 @@ import orjson
 from lm_datamodules.errors import ConfigError, LMDataWarning, TokenizerError, import_extra
 from lm_datamodules.files.writing import atomic_write
 from lm_datamodules.tokenization.builtin import BOS, EOS
-from lm_datamodules.tokenization.chat import THINKING_END, THINKING_START
+from lm_datamodules.tokenization.chat import CHAT_TEMPLATE
 from lm_datamodules.tokenization.definition import Json, added_token
 from lm_datamodules.tokenization.files import DEFINITION
+from lm_datamodules.tokenization.script import THINKING_END, THINKING_START
 
 TURN = "<|turn|>"
 SPECIAL_TOKENS = (BOS, EOS, TURN, THINKING_START, THINKING_END)
-# EOS closes each turn, so that generation stops there with no further setting.
-CHAT_TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ '<|turn|>' + message['role'] + '\\n' }}"
-    "{% if message['role'] == 'assistant' %}"
-    "{% generation %}{{ message['content'] + eos_token }}{% endgeneration %}"
-    "{% else %}{{ message['content'] + eos_token }}{% endif %}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|turn|>assistant\\n' }}{% endif %}"
-)
 # The split built into the ByteLevel pre-tokenizer (GPT-2's), which every engine has a fast path for.
 _SPLIT = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _CONFIG = "tokenizer_config.json"

@@ -61,7 +61,7 @@ def test_masks_cover_each_assistant_turn_of_each_chat(templated):
 def test_a_token_that_straddles_the_start_is_the_assistants(templated):
     assert shown(templated(CHATML), chat("a", "\n\nb"))[1] == "\n\n\nb<|im_end|>"
     spaced = "{% for m in messages %}{{ m.role }}: {{ m.content }} | {% endfor %}"
-    assert shown(templated(spaced), chat("a", "the end", "b"))[1] == " the end"
+    assert shown(templated(spaced), chat("a", "the end", "b"))[1] == " the end |"
 
 
 def test_special_spellings_in_messages_stay_text(templated):
@@ -101,17 +101,20 @@ def test_a_template_that_rewrites_the_assistant_cannot_be_masked(templated):
 
 def test_what_templates_expect_is_there_but_no_clock(templated):
     template = (
-        "{{ bos_token }}{{ strftime_now('%Y') }}{% for m in messages %}\n"
+        "{{ bos_token }}{{ strftime_now('%Y') }}{% for m in messages + messages %}\n"
         "  {% generation %}{{ m.content | tojson }}{% endgeneration %}{% break %}{% endfor %}"
     )
-    assert shown(templated(template), chat("<é>", "b", assistant_only=False))[0] == '<|bos|>2024"<é>"'
+    assert shown(templated(template), chat("<é>", assistant_only=False))[0] == '<|bos|>2024"<é>"'
 
 
 def test_the_template_file_wins_over_the_config(tmp_path, templated):
-    named = [{"name": "tools", "template": "t"}, {"name": "default", "template": "d"}]
-    assert shown(templated(named), chat("a"))[0] == "d"
-    (tmp_path / "chat_template.jinja").write_text("f")
-    assert shown(templated(named), chat("a"))[0] == "f"
+    named = [
+        {"name": "tools", "template": "t"},
+        {"name": "default", "template": "d{{ messages[0].content }}"},
+    ]
+    assert shown(templated(named), chat("a"))[0] == "da"
+    (tmp_path / "chat_template.jinja").write_text("f{{ messages[0].content }}")
+    assert shown(templated(named), chat("a"))[0] == "fa"
 
 
 @pytest.mark.parametrize(

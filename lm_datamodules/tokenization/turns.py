@@ -1,0 +1,85 @@
+"""Where each message lies in a rendered chat: from the end of its header through whatever ends its turn."""
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from typing import NamedTuple
+
+from lm_datamodules.tokenization.dialect import THINK, Framing
+from lm_datamodules.tokenization.script import MARK, Passage
+
+Stretch = tuple[int, int]
+
+
+class Marks(NamedTuple):
+    """Where each passage first opens and closes in the unmarked text, and the `{% generation %}` blocks."""
+
+    opens: dict[int, int]
+    closes: dict[int, int]
+    blocks: list[Stretch]
+
+
+def read_marks(marked: str, expected: str) -> Marks | None:
+    """None if the marks have changed what the template wrote."""
+    pieces = MARK.split(marked)
+    if "".join(pieces[::3]) != expected:
+        return None
+    marks, position, block_start = Marks({}, {}, []), 0, 0
+    for text, number, side in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
+        position += len(text)
+        if number != "-":
+            (marks.opens if side == "(" else marks.closes).setdefault(int(number), position)
+        elif side == "(":
+            block_start = position
+        else:
+            marks.blocks.append((block_start, position))
+    return marks
+
+
+class TurnFinder:
+    """`stop` matches white space and then one control token. `shown` has the turns that left a mark."""
+
+    def __init__(
+        self, text: str, passages: list[Passage], marks: Marks, framing: Framing, stop: re.Pattern[str]
+    ) -> None:
+        self._text, self._framing, self._stop = text, framing, stop
+        self.shown: dict[int, list[tuple[int, int, Passage]]] = defaultdict(list)
+        for number, passage in enumerate(passages):
+            if number in marks.opens and number in marks.closes:
+                self.shown[passage.turn].append((marks.opens[number], marks.closes[number], passage))
+        for found in self.shown.values():
+            found.sort()
+        self._opens, self._closes = sorted(marks.opens.values()), sorted(marks.closes.values())
+
+    def start(self, turn: int, is_assistant: bool) -> int:
+        opens, _, passage = self.shown[turn][0]
+        header, earlier = self._framing.header, bisect_left(self._closes, opens)
+        if is_assistant and header:
+            found = self._text.rfind(header, self._closes[earlier - 1] if earlier else 0, opens)
+            if found >= 0:
+                return found + len(header)
+        own = (THINK + passage.before, passage.before) if passage.kind == "reasoning" else (passage.before,)
+        return opens - next((len(each) for each in own if self._text.endswith(each, 0, opens)), 0)
+
+    def end(self, turn: int, is_assistant: bool) -> tuple[int, bool]:
+        """Where the turn ends, and whether it ends in something at which generation could stop."""
+        text, framing = self._text, self._framing
+        _, closes, passage = self.shown[turn][-1]
+        later = bisect_left(self._opens, closes + 1)
+        limit = self._opens[later] if later < len(self._opens) else len(text)
+        closer = framing.closer
+        if passage.kind == "call" and (closer := framing.call_closer):
+            # Arguments follow the name, and may hold any text but a control token.
+            search = text.find if self._stop.fullmatch(closer) else text.rfind
+            found = search(closer, closes, limit)
+        elif text.startswith(passage.after + closer, closes):
+            found = closes + len(passage.after)
+        else:
+            found = text.find(closer, closes, limit) if is_assistant else -1
+        end = closes if found < 0 else found + len(closer)
+        is_closed = found >= 0 and not framing.is_open_ended and bool(closer.strip())
+        if is_closed or (found >= 0 and self._stop.fullmatch(closer) and closer.isspace()):
+            return end, True
+        if (stop := self._stop.match(text, end)) and (is_assistant or not framing.is_open_ended):
+            return stop.end(), True
+        return end, False
