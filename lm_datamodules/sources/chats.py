@@ -1,25 +1,25 @@
-"""Turns `role`/`content` and `from`/`value` messages into a `Chat`."""
+"""Turns a list of messages into a `Chat`, or says why it is of no use."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lm_datamodules.documents import Chat, Message
+from lm_datamodules.documents import NO_DETAILS, Chat, Details, Message, Remark, Skipped
 from lm_datamodules.errors import BadRecordError
+from lm_datamodules.sources.columns import from_json, listed, plain_name
+from lm_datamodules.sources.messages import BAD_CHAT, MESSAGE_KEYS, ROLES, Draft, drafts_of, is_message
+from lm_datamodules.sources.tools import are_described_in, as_json
 
-_ROLES = {
-    "human": "user",
-    "prompter": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bard": "assistant",
-    "bing": "assistant",
-    "bot": "assistant",
-    "ai": "assistant",
-    "model": "assistant",
-}
-_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
-_TURN_KEYS = frozenset({"role", "content", "from", "value", "name", "weight", *_REASONING_KEYS})
-_BAD_CHAT = "bad chat"
+EMPTY = Skipped("empty")
+_NO_TARGET = Skipped("no assistant turn")
+_EMPTY_ANSWER = Skipped("empty answer")
+_NOT_FOR_TRAINING = Skipped("no answer is marked for training")
+_REASONING_LEFT_OUT = Remark.of("the reasoning is left out. To train on it, set `include_reasoning`.", True)
+_WEIGHTED = Remark.of(
+    "a message has a weight other than 0 or 1, and is trained on with the same weight as the rest."
+)
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*[{\]]")
+_PRINTED_CHAT = re.compile(r"\s*\[\{'(role|from|content|value)': ")
 
 
 def opens_a_chat(value: object) -> bool:
@@ -27,52 +27,89 @@ def opens_a_chat(value: object) -> bool:
     if not isinstance(value, dict):
         return False
     fields = {key.lower(): item for key, item in value.items()}
-    role = str(fields.get("role") or fields.get("from")).strip().lower()
-    return fields.keys() <= _TURN_KEYS and _ROLES.get(role, role) in ("system", "user", "assistant")
+    role = ROLES.get(plain_name(fields.get("role") or fields.get("from")))
+    return fields.keys() <= MESSAGE_KEYS and role in ("system", "developer", "user", "assistant")
 
 
-def parse_chat(turns: Sequence[object], *, include_reasoning: bool, assistant_only: bool) -> Chat | None:
-    """The chat that `turns` spell, or None when it has no text at all."""
-    messages = tuple(_message(turn, number, include_reasoning) for number, turn in enumerate(turns, 1))
-    if not any(message.content.strip() or message.reasoning for message in messages):
+def messages_in(value: object, column: object, is_expected: bool) -> list[Any] | None:
+    """The messages that a column holds, also as JSON text, whose brackets must not be trained on.
+
+    Unless messages are expected there, text that holds other JSON is just text.
+    """
+    if not isinstance(value, str):
+        value = listed(value)
+        return value if isinstance(value, list) else [value] if is_message(value) else None
+    if not _LIST_OF_OBJECTS.match(value):
         return None
-    return Chat(messages, assistant_only)
-
-
-def _message(turn: object, number: int, include_reasoning: bool) -> Message:
-    if not isinstance(turn, Mapping):
+    if isinstance(items := from_json(value), list):
+        return items if is_expected or (items and is_message(items[0])) else None
+    if is_expected or (_PRINTED_CHAT.match(value) and re.search(r"'(role|from)': '", value)):
         raise BadRecordError(
-            f"expected text or a list of messages, but item {number} is of type {type(turn).__name__}.",
-            _BAD_CHAT,
+            f"column {str(column)!r} holds a printed list, not JSON: {value!r:.60}. "
+            "Write it with json.dumps.",
+            BAD_CHAT,
         )
-    fields = {str(key).lower(): value for key, value in turn.items()}
-    role_key, content_key = ("from", "value") if fields.get("role") is None else ("role", "content")
-    role = fields.get(role_key)
-    if fields.get("tool_calls") or fields.get("function_call"):
-        raise BadRecordError(
-            f"message {number} has tool calls, which aren't rendered. Write them into its content.",
-            "tool calls",
-        )
-    if not isinstance(role, str) or not role.strip() or content_key not in fields:
-        raise BadRecordError(
-            f"message {number} needs 'role' and 'content', or 'from' and 'value', not {list(turn)!r:.200}.",
-            _BAD_CHAT,
-        )
-    role = role.strip().lower()
-    role = _ROLES.get(role, role)
-    reasoning = None
-    if include_reasoning and role == "assistant":
-        reasoning = next((_text(fields[key], number) for key in _REASONING_KEYS if fields.get(key)), None)
-    return Message(role, _text(fields[content_key], number), reasoning)
+    return None
 
 
-def _text(content: Any, number: int) -> str:
-    if isinstance(content, str):
-        return content
-    if content is None:
-        return ""
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+def drafted(items: Iterable[object]) -> list[Draft]:
+    """Reasoning, text and calls that come as items of their own are one turn of the assistant."""
+    drafts: list[Draft] = []
+    for number, item in enumerate(items, 1):
+        # `datasets` and Spark may keep each message as JSON text.
+        item = parsed if isinstance(item, str) and isinstance(parsed := from_json(item), Mapping) else item
+        for draft in drafts_of(item, number):
+            if drafts and _carries_on(drafts[-1], draft):
+                drafts[-1].reasoning += draft.reasoning
+                drafts[-1].text += draft.text
+                drafts[-1].calls += draft.calls
+            else:
+                drafts.append(draft)
+    return drafts
+
+
+def _carries_on(last: Draft, draft: Draft) -> bool:
+    if not last.role == draft.role == "assistant" or last.weight != draft.weight:
+        return False
+    only_thought = bool(last.reasoning) and not (last.text or last.calls)
+    return only_thought or (bool(draft.calls) and not (draft.text or draft.reasoning))
+
+
+def finished(
+    drafts: list[Draft],
+    tools: list[Any],
+    remarks: list[Remark],
+    *,
+    include_reasoning: bool,
+    assistant_only: bool,
+    plain: bool = False,
+) -> Chat | Skipped:
+    """The chat, or the reason to skip it. What it loses is added to `remarks`."""
+    if not any(
+        draft.text.strip() or draft.calls or (draft.reasoning and include_reasoning) for draft in drafts
     ):
-        return "".join(part["text"] for part in content)
-    raise BadRecordError(f"message {number} holds something other than text: {content!r:.60}.", _BAD_CHAT)
+        return EMPTY
+    answers = [draft for draft in drafts if draft.role == "assistant"]
+    trained = [draft for draft in answers if draft.weight]
+    if not all(draft.text.strip() or draft.calls for draft in trained):
+        return _EMPTY_ANSWER
+    if not trained and (assistant_only or not any(draft.weight for draft in drafts)):
+        return _NOT_FOR_TRAINING if answers else _NO_TARGET
+    if not include_reasoning and any(draft.reasoning for draft in answers):
+        remarks.append(_REASONING_LEFT_OUT)
+    if any(draft.weight not in (0, 1) for draft in drafts):
+        remarks.append(_WEIGHTED)
+    messages = tuple(
+        Message(each.role, each.text, each.reasoning or None if _shows(each, include_reasoning) else None)
+        for each in drafts
+    )
+    details = tuple(Details(tuple(each.calls), each.call_id, each.name, bool(each.weight)) for each in drafts)
+    tools = tools or [tool for draft in drafts for tool in draft.tools]
+    if tools and drafts[0].role in ("system", "developer") and are_described_in(tools, drafts[0].text):
+        tools = []
+    details = details if any(each != NO_DETAILS for each in details) else ()
+    return Chat(messages, assistant_only, details, as_json(tools) if tools else None, plain)
+
+
+def _shows(draft: Draft, include_reasoning: bool) -> bool:
+    return include_reasoning and draft.role == "assistant"

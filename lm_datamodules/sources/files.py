@@ -14,6 +14,7 @@ from lm_datamodules.files.memo import digest
 from lm_datamodules.files.names import format_by_name, is_url, redact, shown
 from lm_datamodules.sources import finding
 from lm_datamodules.sources.base import Source
+from lm_datamodules.sources.formats.csv import TableSettings, checked_table
 from lm_datamodules.sources.formats.parser import Input, Parser, Span
 from lm_datamodules.sources.formats.text import END_OF_TEXT
 from lm_datamodules.sources.reading import Parsing
@@ -38,7 +39,12 @@ class FileSource(Parsing, Source):
             is one document. "file" never cuts, "paragraphs" cuts at blank lines, "lines" at every line.
         separator: What stands between the documents of a text file. Unset, it is `<|endoftext|>`.
         encoding: For files that are neither UTF-8 nor UTF-16 and have no BOM, such as "cp1252".
+        columns: The names of the columns of a CSV or TSV file that has no header.
+        quoting: Whether double quotes in a CSV or TSV file enclose fields, or are just text. Unset, they
+            enclose fields, and a TSV file that would lose rows to that is refused.
     """
+
+    _table = TableSettings()
 
     def __init__(
         self,
@@ -49,6 +55,8 @@ class FileSource(Parsing, Source):
         split: Cut = "auto",
         separator: str | None = None,
         encoding: str | None = None,
+        columns: list[str] | None = None,
+        quoting: bool | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
@@ -76,6 +84,14 @@ class FileSource(Parsing, Source):
                 raise ConfigError(
                     f"split and separator apply to text files, but {self.describe()} holds records. "
                     'Leave them out, or set format="text".'
+                )
+        self._table = checked_table(columns, quoting)
+        if self._table != TableSettings():
+            kinds = {format or format_by_name(location) for location in self._locations}
+            if not kinds & {None, "csv", "tsv"}:
+                raise ConfigError(
+                    f"columns and quoting apply to CSV and TSV files, which {self.describe()} is not. "
+                    'Leave them out, or set format="csv".'
                 )
         self.path = path
         self.format = format
@@ -133,11 +149,11 @@ class FileSource(Parsing, Source):
             "split": self.split if self.split != "auto" else None,
             "separator": self.separator if self.separator != END_OF_TEXT else None,
             "encoding": self.encoding,
+            **self._table.identity(),
         }
 
     def _layout(self) -> object:
-        # text_column helps to find the header of a table, and so decides the number of records.
-        return [PIECE_BYTES, PIECE_FILES, self.text_column]
+        return [PIECE_BYTES, PIECE_FILES, *self._named_columns()]
 
     def _parsed(self, piece: tuple[Span, ...]) -> RecordReader:
         return partial(self._parser().read, piece)
@@ -146,7 +162,9 @@ class FileSource(Parsing, Source):
         return f"the records from {piece[0].file.origin}:{piece[0].line} on"
 
     def _parser(self) -> Parser:
-        return Parser(self.split, self.separator or END_OF_TEXT, self.encoding, self._selection())
+        return Parser(
+            self.split, self.separator or END_OF_TEXT, self.encoding, self._selection(), self._table
+        )
 
     def _standard_input(self) -> local.LocalFile:
         if self._stdin is None:

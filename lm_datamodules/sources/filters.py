@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from decimal import Decimal
 from numbers import Real
+from operator import ge, gt, le, lt
 from typing import Any
 
 from lm_datamodules.documents import LongText
@@ -14,7 +15,8 @@ Filters = dict[str, dict[str, Any]]
 # Not Any, under which jsonargparse reads a quoted string as YAML once more: "no" as false, "3.10" as 3.1.
 Operand = list[str | bool | int | float] | str | bool | int | float
 
-OPERATORS = ("equals", "one_of", "contains_any", "at_least", "at_most")
+OPERATORS = ("equals", "one_of", "contains_any", "at_least", "at_most", "above", "below")
+_BOUNDS = {"at_least": ge, "at_most": le, "above": gt, "below": lt}
 
 
 def checked_filters(filters: object) -> Filters | None:
@@ -31,9 +33,19 @@ def checked_filters(filters: object) -> Filters | None:
                 f"The operators are {', '.join(OPERATORS)}."
             )
         checked[column] = {name: _checked_operand(column, name, value) for name, value in conditions.items()}
-        if checked[column].get("at_least", -math.inf) > checked[column].get("at_most", math.inf):
-            raise ConfigError(f"The filter on {column!r} can match nothing: at_least is above at_most.")
+        _check_bounds(column, checked[column])
     return checked or None
+
+
+def _check_bounds(column: str, conditions: dict[str, Any]) -> None:
+    for lower in conditions.keys() & {"at_least", "above"}:
+        for upper in conditions.keys() & {"at_most", "below"}:
+            low, high = conditions[lower], conditions[upper]
+            if not (_BOUNDS[lower](high, low) and _BOUNDS[upper](low, high)):
+                raise ConfigError(
+                    f"The filter on {column!r} can match nothing: "
+                    f"no number is {lower} {low} and {upper} {high}."
+                )
 
 
 def _checked_operand(column: str, operator: str, value: object) -> object:
@@ -44,7 +56,7 @@ def _checked_operand(column: str, operator: str, value: object) -> object:
         raise ConfigError(
             f"The filter on {column!r} has an unknown operator {operator!r}. Use {', '.join(OPERATORS)}."
         )
-    if operator in ("at_least", "at_most"):
+    if operator in _BOUNDS:
         number = _as_number(value)
         if number is None or not math.isfinite(number):
             raise refusal("a number")
@@ -133,8 +145,7 @@ def holds(column: str, value: object, conditions: Mapping[str, Any]) -> bool:
                 "not a number",
             )
         else:
-            met = number >= operand if operator == "at_least" else number <= operand
-            met = met or _is_float32_of(number, operand)
+            met = _BOUNDS[operator](operand if _is_float32_of(number, operand) else number, operand)
         if not met:
             return False
     return True

@@ -14,6 +14,12 @@ from lm_datamodules.files.remote import RemoteFile, known_by_bytes, remote_files
 _NOTES = ("readme", "license", "licence", "dataset_info", "dataset_infos", "state", "_success", "_metadata")
 # What `map` and its kin leave beside a saved data set: altered copies of its rows.
 _DATASETS_CACHE = re.compile(r"cache-\w+\.arrow")
+# In a corpus of code, train.py and eval.py are programs, not splits.
+_SOURCE_CODE = re.compile(
+    r"\.(pyi?|ipynb|sh|bash|bat|[ch](pp|c)?|cu|cs|go|rs|java|kt|scala|[jt]sx?|lua|jl|r|rb|php|pl|swift|ya?ml"
+    r"|toml|cfg|ini)$",
+    re.IGNORECASE,
+)
 
 
 def expand(location: str, any_extension: bool) -> list[str]:
@@ -83,6 +89,7 @@ def data_files(names: list[str], folder: str, any_extension: bool) -> list[str]:
 
 def warn_of_mixed_splits(names: list[str], location: str) -> None:
     """A downloaded data set often has all its splits in one folder, and all would be trained on."""
+    names = [name for name in names if not _SOURCE_CODE.search(name)]
     splits = [{SPLITS[word] for word in words} for words in split_words(names)]
     held_out = [name for name, found in zip(names, splits, strict=True) if found and "train" not in found]
     if held_out and any("train" in found for found in splits):

@@ -13,7 +13,7 @@ import orjson
 from lm_datamodules.errors import LMDataError, LMDataWarning, SourceError, list_some
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.files.names import format_by_name, is_web, normalized, shown
-from lm_datamodules.sources.records import TEXT_COLUMNS, matching_columns
+from lm_datamodules.sources.layouts import Reading, RecordLayout
 from lm_datamodules.token_files.fetching import Servers
 from lm_datamodules.token_files.finding import expand, names_tokens
 from lm_datamodules.token_files.formats import SUFFIXES
@@ -86,8 +86,8 @@ def _holds_records(location: str) -> bool:
     """Whether a JSON file begins with a record that has text."""
     with suppress(OSError, ValueError), open(location, encoding="utf-8-sig", errors="replace") as file:
         first, _ = json.JSONDecoder().raw_decode(file.read(_LARGEST_DESCRIPTION).lstrip("[ \t\n"))
-        return isinstance(first, dict) and any(
-            isinstance(first[key], str | list) for key in _text_keys(first)
+        return isinstance(first, dict) and _has_text(
+            {key: value for key, value in first.items() if isinstance(value, str | list)}
         )
     return False
 
@@ -116,9 +116,9 @@ def _holds_settings(location: str) -> bool:
     """Whether a file is one small JSON object with no text column."""
     with suppress(OSError, ValueError), open(location, "rb") as file:
         value = orjson.loads(file.read(_LARGEST_DESCRIPTION))
-        return isinstance(value, dict) and not _text_keys(value)
+        return isinstance(value, dict) and not _has_text(value)
     return False
 
 
-def _text_keys(record: dict[str, Any]) -> list[str]:
-    return [key for name in TEXT_COLUMNS for key in matching_columns(record, name)]
+def _has_text(record: dict[str, Any]) -> bool:
+    return RecordLayout(list(record), Reading()).is_known

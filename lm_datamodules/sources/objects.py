@@ -15,6 +15,8 @@ from lm_datamodules.errors import ConfigError, SourceError, printable
 from lm_datamodules.files.memo import digest
 from lm_datamodules.files.writing import writable_folder, writing_to
 from lm_datamodules.sources.base import Source
+from lm_datamodules.sources.formats.arrow_values import as_written
+from lm_datamodules.sources.tools import without_padding
 
 # Part of the store format: a half-built store reuses its pieces by number.
 PIECE_ROWS = 50_000
@@ -184,17 +186,22 @@ class DatasetSource(Source):
         dataset = self.dataset
         if not is_dataset(dataset, "Dataset"):
             try:
-                yield from dataset.with_format(None)
+                yield from map(without_padding, dataset.with_format(None))
             finally:
                 # A half-read Parquet stream that lives until exit aborts the interpreter (arrow#45214).
                 gc.collect()
             return
-        if dataset.format["type"] != "custom":
-            dataset = dataset.with_format(None, self._selection().needed_columns(dataset.column_names))
+        is_custom = dataset.format["type"] == "custom"
+        if not is_custom:
+            # As Arrow, since `datasets` would decode the answer "1.50" in a column of JSON to a number.
+            dataset = dataset.with_format("arrow", self._selection().needed_columns(dataset.column_names))
         stop = min(piece + PIECE_ROWS, len(dataset))
         for start in range(piece, stop, 256):
             batch = dataset[start : min(start + 256, stop)]
-            yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
+            if is_custom:
+                yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
+            else:
+                yield from as_written(batch)
 
     def describe(self) -> str:
         name = self.cache_key or self.dataset.info.dataset_name

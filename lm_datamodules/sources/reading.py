@@ -13,6 +13,7 @@ from lm_datamodules.documents import PieceReader
 from lm_datamodules.errors import BadRecordError, ConfigError
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.sources.filters import Filters
+from lm_datamodules.sources.layouts import Reading
 from lm_datamodules.sources.records import (
     CappedReader,
     DocumentReader,
@@ -44,6 +45,10 @@ class Readable(ABC):
     on_error: Literal["raise", "skip"] = "raise"
     include_reasoning: bool = False
     assistant_only: bool = False
+    # Private, since a subclass may already have attributes of these settings' names.
+    _prompt_columns: tuple[str, ...] | None = None
+    _answer_column: str | None = None
+    _parses_special_tokens: bool = False
     _memo: Memo = Memo()
 
     @abstractmethod
@@ -74,6 +79,9 @@ class Readable(ABC):
             "on_error": self.on_error if self.on_error != "raise" else None,
             "include_reasoning": self.include_reasoning,
             "assistant_only": self.assistant_only,
+            "prompt_columns": self._prompt_columns and list(self._prompt_columns),
+            "answer_column": self._answer_column,
+            "special_tokens": "parse" if self._parses_special_tokens else None,
             **self._own_settings(),
         }
         fingerprint = self.fingerprint()
@@ -174,9 +182,14 @@ class Readable(ABC):
         return type(self).__name__
 
     def _selection(self) -> Selection:
-        return Selection(
-            self.text_column, self.filters, self.on_error, self.include_reasoning, self.assistant_only
-        )
+        columns = self.text_column, self._prompt_columns, self._answer_column
+        reading = Reading(*columns, self.include_reasoning, self.assistant_only)
+        return Selection(reading, self.filters, self.on_error)
+
+    def _named_columns(self) -> list[Any]:
+        """They help to find the header of a table, and so decide the number of records."""
+        named = [self._prompt_columns, self._answer_column]
+        return [self.text_column, *(named if any(named) else ())]
 
     def _record_counts(self, pieces: list[RecordReader]) -> list[int]:
         key = [self.fingerprint(), self._own_settings(), self._layout(), len(pieces)]
@@ -215,6 +228,10 @@ def check_attributes(source: Readable) -> None:
             raise ConfigError(
                 f"`{name}` is a method that every Source needs. Give the attribute another name."
             )
+
+
+def parses_special_tokens(source: Readable) -> bool:
+    return source._parses_special_tokens
 
 
 def _is_ours(kind: type) -> bool:

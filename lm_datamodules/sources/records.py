@@ -2,27 +2,22 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
-import orjson
-
-from lm_datamodules.documents import Chat, Document, LongText, PieceReader, Skipped
+from lm_datamodules.documents import Document, PieceReader, Remark, Skipped
 from lm_datamodules.errors import BadRecordError, list_some, printable
-from lm_datamodules.sources.chats import parse_chat
+from lm_datamodules.sources.columns import Field, fields_called
 from lm_datamodules.sources.filters import Filters, holds
+from lm_datamodules.sources.layouts import Reading, RecordLayout
 
 # (value, origin, line). The value is a text, a mapping of columns, a list of messages or None. A record
 # that can't be parsed is a BadRecordError, yielded instead of raised so that reading can go on.
 Record = tuple[object, str, int]
 RecordReader = Callable[[], Iterator[Record]]
 
-TEXT_COLUMNS = ("messages", "text", "content", "conversations", "conversation")
-_CHAT_COLUMNS = ("messages", "conversations", "conversation")
-_EMPTY = Skipped("empty")
-_NO_TARGET = Skipped("no assistant turn")
 _MAX_LAYOUTS = 1024
 _SURVEY_RECORDS = 10_000
 
@@ -45,136 +40,78 @@ def located(error: BadRecordError, origin: str, line: int) -> BadRecordError:
     return BadRecordError(f"{printable(f'{origin}, line {line}: {error}')} {remedy}", error.reason)
 
 
-def matching_columns(columns: Iterable[Any], name: str) -> list[Any]:
-    """The column called `name`, or else those that differ from it in letter case or padding."""
-    columns = list(columns)
-    if name in columns:
-        return [name]
-    return [column for column in columns if str(column).strip().lower() == name.lower()]
-
-
 @dataclass(frozen=True)
 class Selection:
     """The settings that decide what one record becomes."""
 
-    text_column: str | None
+    reading: Reading
     filters: Filters | None
     on_error: str
-    include_reasoning: bool
-    assistant_only: bool
 
-    def text_columns(self, columns: Sequence[Any]) -> list[Any]:
-        """Those of `columns` that may hold the text, best first."""
-        names = TEXT_COLUMNS if self.text_column is None else (self.text_column,)
-        return [column for name in names for column in matching_columns(columns, name)]
+    def finds_text(self, columns: Sequence[Any]) -> bool:
+        """Whether the names of `columns` tell where the text is."""
+        return self._layout(columns).is_known
 
     def needed_columns(self, columns: Sequence[str]) -> list[str]:
         """What a columnar format has to read: all of them if one is missing, for the error to list."""
-        groups = [
-            self.text_columns(columns),
-            *(matching_columns(columns, name) for name in self.filters or ()),
-        ]
-        if not all(groups):
-            return list(columns)
-        return [column for column in columns if any(column in group for group in groups)]
+        filtered = [fields_called(columns, name) for name in self.filters or ()]
+        needed = {*self._layout(columns).needed(), *(found[0].column for found in filtered if found)}
+        return [column for column in columns if column in needed or not all(filtered)]
 
     def documents(self, records: Iterable[Record]) -> Iterator[Document | Skipped]:
         # Columns are chosen record by record, so that where a piece starts can't change the choice.
-        layouts: dict[tuple[Any, ...], _Columns] = {}
+        layouts: dict[tuple[Any, ...], tuple[RecordLayout, _Conditions]] = {}
         for record, origin, line in records:
             try:
-                if type(record) is not dict and not isinstance(record, Mapping):
+                if is_bare := type(record) is not dict and not isinstance(record, Mapping):
                     if isinstance(record, BadRecordError):
                         raise record
                     record = {"text": record}
+                assert isinstance(record, dict | Mapping)
                 columns = tuple(record)
-                if (layout := layouts.get(columns)) is None:
+                if (known := layouts.get(columns)) is None:
                     if len(layouts) == _MAX_LAYOUTS:
                         layouts.clear()
-                    layout = layouts[columns] = self._columns(columns)
-                candidates, conditions = layout
-                if conditions and not all(holds(name, record[name], test) for name, test in conditions):
+                    known = layouts[columns] = self._layout(columns), self._conditions(columns)
+                layout, conditions = known
+                if conditions and not all(
+                    holds(name, field.of(record), test) for name, field, test in conditions
+                ):
                     continue
-                content = None
-                for column in candidates:
-                    if (content := self._content(record[column], column)) is not None:
-                        break
+                text = record.get(layout.only_text)
+                # A text in a column may be a chat as JSON. One that was read from a text file is not.
+                if type(text) is str and (start := text.lstrip()[:1]) and (is_bare or start != "["):
+                    yield Document(text, origin, line)
+                    continue
+                remarks: list[Remark] = []
+                content = layout.content(record, remarks)
             except BadRecordError as error:
                 if self.on_error != "skip":
                     raise located(error, origin, line) from None
                 yield Skipped(error.reason)
             else:
-                if content is None:
-                    yield _EMPTY
-                elif self.assistant_only and not _has_assistant_turn(content):
-                    yield _NO_TARGET
+                if isinstance(content, Skipped):
+                    yield content
                 else:
+                    yield from remarks
                     yield Document(content, origin, line)
 
-    def _columns(self, columns: tuple[Any, ...]) -> "_Columns":
-        candidates = self.text_columns(columns)
-        if not candidates:
-            wanted = list_some(TEXT_COLUMNS if self.text_column is None else [self.text_column])
-            raise BadRecordError(
-                f"no text column (looked for {wanted}). The columns are {list_some(columns)}: "
-                "name one with text_column.",
-                "no text column",
-            )
+    def _layout(self, columns: Sequence[Any]) -> RecordLayout:
+        return RecordLayout(columns, self.reading, minds_label=not fields_called(self.filters or (), "label"))
+
+    def _conditions(self, columns: tuple[Any, ...]) -> "_Conditions":
         conditions = []
         for name, test in (self.filters or {}).items():
-            if not (found := matching_columns(columns, name)):
+            if not (found := fields_called(columns, name)):
                 raise BadRecordError(
                     f"no column {name!r} to filter on. The columns are {list_some(columns)}.",
                     "no filter column",
                 )
-            conditions.append((found[0], test))
-        return candidates, conditions
-
-    def _content(self, value: object, column: str) -> str | LongText | Chat | None:
-        if isinstance(value, bytes):
-            try:
-                value = value.decode()
-            except UnicodeDecodeError as error:
-                raise BadRecordError(f"column {column!r} is not UTF-8 ({error}).", "bad UTF-8") from None
-        if isinstance(value, str):
-            if not value or value.isspace():
-                return None
-            if value[0] == "[" and column.strip().lower() in _CHAT_COLUMNS:
-                value = _embedded_messages(value, column)
-        if isinstance(value, str | LongText):
-            if self.assistant_only:
-                raise BadRecordError("assistant_only is set, but this is plain text.", "not a chat")
-            return value
-        if isinstance(value, list | tuple):
-            return parse_chat(
-                value, include_reasoning=self.include_reasoning, assistant_only=self.assistant_only
-            )
-        if value is None or (isinstance(value, float) and value != value):  # pandas writes null as NaN
-            return None
-        raise BadRecordError(
-            f"column {column!r} holds {value!r:.60} ({type(value).__name__}), not a string or messages.",
-            "not text",
-        )
+            conditions.append((name, found[0], test))
+        return conditions
 
 
-_Columns = tuple[list[Any], list[tuple[Any, dict[str, Any]]]]
-
-
-def _has_assistant_turn(content: object) -> bool:
-    return isinstance(content, Chat) and any(message.role == "assistant" for message in content.messages)
-
-
-def _embedded_messages(text: str, column: str) -> object:
-    """CSV can only hold a chat as a string. Its brackets and quotes must not be trained on."""
-    if not text[1:].lstrip().startswith(("{", "]")):
-        return text
-    try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError:
-        raise BadRecordError(
-            f"column {column!r} holds a printed list, not JSON: {text!r:.60}. Write it with json.dumps.",
-            "bad chat",
-        ) from None
+_Conditions = list[tuple[str, Field, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -227,9 +164,10 @@ def survey(readers: Iterable[RecordReader], selection: Selection) -> str:
             if isinstance(row := record[0], Mapping):
                 columns.update(dict.fromkeys(row))
                 for name, seen in values.items():
-                    seen.update(f"{row[column]!r:.60}" for column in matching_columns(row, name))
+                    with suppress(BadRecordError):
+                        seen.update(f"{field.of(row)!r:.60}" for field in fields_called(row, name))
             try:
-                item = next(selection.documents([record]), Skipped("filtered out"))
+                *_, item = Skipped("filtered out"), *selection.documents([record])
             except BadRecordError as error:
                 item = Skipped(error.reason)
             outcomes[item.reason if isinstance(item, Skipped) else "usable"] += 1

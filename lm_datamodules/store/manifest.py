@@ -12,6 +12,7 @@ from typing import Any
 
 import orjson
 
+from lm_datamodules.documents import Remark
 from lm_datamodules.errors import StoreError
 from lm_datamodules.files.memo import digest
 from lm_datamodules.files.writing import writing_to
@@ -68,6 +69,17 @@ class Manifest:
 
     @property
     def skipped(self) -> Counter[str]:
+        counts = self._counts().items()
+        return Counter(
+            {key: count for key, count in counts if not key.startswith((Remark.WARNING, Remark.MILD))}
+        )
+
+    @property
+    def remarks(self) -> Counter[str]:
+        """How many records each `Remark` was made of, on both sides of the holdout."""
+        return self._counts() - self.skipped
+
+    def _counts(self) -> Counter[str]:
         latest = {shard.piece: shard.skipped for shard in self.shards}
         return sum((Counter(counts) for counts in latest.values()), Counter())
 

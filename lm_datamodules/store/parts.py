@@ -6,7 +6,7 @@ of the store's format.
 
 import math
 import re
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,14 +14,17 @@ from typing import NamedTuple
 import orjson
 import xxhash
 
-from lm_datamodules.documents import Chat, Document, LongText, PieceReader, Skipped
-from lm_datamodules.errors import BadRecordError, SourceError
+from lm_datamodules.documents import Chat, Document, LongText, PieceReader, Remark, Skipped
+from lm_datamodules.errors import BadRecordError, SourceError, printable
 from lm_datamodules.sources.formats.streams import count_newlines
 from lm_datamodules.tokenization import Tokenizer, UnencodableText
 from lm_datamodules.values import exact
 
 LONG_DOCUMENT = 65_536
 TRAIN, VAL = "train", "val"
+# A remark on each of a piece's first documents, followed by the first special token that it spells, if any.
+SAMPLED = Remark.MILD + "sampled "
+_SAMPLED_DOCUMENTS = 100
 
 # Where tokenizers start a new word anyway, best first: at a lone space; between a word and a line's end or
 # common punctuation; after any word. The last may part a letter from its accent, which is no word character.
@@ -59,23 +62,47 @@ class Holdout:
 def checked_documents(
     reader: PieceReader, tokenizer: Tokenizer, skip_errors: bool
 ) -> Generator[Checked | Skipped]:
-    documents = reader()
+    """A document's remarks come just before it."""
+    documents, remarks, control_tokens = reader(), list[Remark](), _ControlTokens(tokenizer)
     try:
         for document in documents:
             if isinstance(document, Skipped):
-                yield document
+                if isinstance(document, Remark):
+                    remarks.append(document)
+                else:
+                    yield document
                 continue
             try:
-                checked = _check(document, tokenizer)
+                checked = _check(document, tokenizer, remarks)
             except BadRecordError as error:
                 if not skip_errors:
                     raise
                 yield Skipped(error.reason)
             else:
+                if control_tokens.left:
+                    remarks += control_tokens.look_at(checked[0])
+                if remarks:
+                    yield from remarks
                 yield checked
+            remarks.clear()
     finally:
         if isinstance(documents, Generator):
             documents.close()  # Now, not at exit, where a half-read download can abort the interpreter.
+
+
+class _ControlTokens:
+    """Looks for text that is already rendered among a piece's first documents."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.left = 0 if tokenizer.parses_special_tokens else _SAMPLED_DOCUMENTS
+
+    def look_at(self, content: str | LongText | Chat) -> list[Remark]:
+        self.left -= 1
+        if isinstance(content, Chat) and content.plain:
+            content = "".join(content.texts())
+        token = self._tokenizer.control_token_in(content) if isinstance(content, str) else None
+        return [Remark(SAMPLED + printable(token or ""))]
 
 
 def decide_holdout(
@@ -107,7 +134,9 @@ def decide_holdout(
     return Holdout(fraction, lowest[2].hash, tail=not distinct)
 
 
-def route(documents: Iterable[Checked | Skipped], holdout: Holdout) -> Iterator[tuple[str, Part] | Skipped]:
+def route(
+    documents: Iterable[Checked | Skipped], holdout: Holdout, tokenizer: Tokenizer
+) -> Iterator[tuple[str, Part] | Skipped]:
     """Each part of each document, with its side."""
     threshold = _threshold(holdout.fraction) if holdout.lowest is None else 0
     for checked in documents:
@@ -125,31 +154,32 @@ def route(documents: Iterable[Checked | Skipped], holdout: Holdout) -> Iterator[
             continue
         head = max(1, length - math.ceil(length * exact(holdout.fraction)))
         text = _Text(content.blocks() if isinstance(content, LongText) else iter([content]))
-        for side, count in ((TRAIN, head), (VAL, length - head)):
-            for part in _cut(text.take, count, entry):
-                yield side, part
+        for part in _cut(text, head, entry, tokenizer):
+            yield TRAIN, part
+        for part in _cut(text, length - text.taken, entry, tokenizer):
+            yield VAL, part
 
 
 def _threshold(fraction: float) -> int:
     return int(exact(fraction) * 2**64)
 
 
-def _check(document: Document, tokenizer: Tokenizer) -> Checked:
+def _check(document: Document, tokenizer: Tokenizer, remarks: list[Remark]) -> Checked:
     content, origin, line = document
     if isinstance(content, str):
         data = _utf8(content, tokenizer, origin, line)
         return content, len(content), Entry(xxhash.xxh3_64_intdigest(data), len(data), origin, line)
     if isinstance(content, Chat):
-        texts = [text for message in content.messages for text in message if text]
-        size = len(_utf8("".join(texts), tokenizer, origin, line))
-        size -= sum(len(message.role.encode()) for message in content.messages)
+        size = len(_utf8("".join(content.texts()), tokenizer, origin, line))
+        labels = [message.role for message in content.messages]
+        labels += [label or "" for each in content.details for label in (each.name, each.call_id)]
+        labels += [call.id or "" for each in content.details for call in each.calls]
+        _utf8("".join(labels), None, origin, line)
         try:
-            tokenizer.check_chat(content)
+            remarks += tokenizer.check_chat(content)
         except BadRecordError as error:
             raise _located(error, error.reason, origin, line) from None
-        turns = orjson.dumps([message[:2] for message in content.messages])
-        # Without the reasoning, so that including it moves no chat to the other side.
-        return content, 0, Entry(xxhash.xxh3_64_intdigest(turns), size, origin, line)
+        return content, 0, Entry(xxhash.xxh3_64_intdigest(_hashed(content)), size, origin, line)
     running, length, size, block_line, short = xxhash.xxh3_64(), 0, 0, line, ""
     for block in content.blocks():
         data = _utf8(block, tokenizer, origin, block_line)
@@ -159,10 +189,20 @@ def _check(document: Document, tokenizer: Tokenizer) -> Checked:
     return short or content, length, Entry(running.intdigest(), size, origin, line)
 
 
-def _utf8(text: str, tokenizer: Tokenizer, origin: str, line: int) -> bytes:
+def _hashed(chat: Chat) -> bytes:
+    """Without the reasoning, so that including it moves no chat to the other side."""
+    if chat.plain:
+        return "".join(chat.texts()).encode()
+    return orjson.dumps(
+        [[*message[:2], *(call[:2] for call in each.calls)] for message, each in chat.turns()]
+    )
+
+
+def _utf8(text: str, tokenizer: Tokenizer | None, origin: str, line: int) -> bytes:
     try:
         data = text.encode()
-        tokenizer.check(text)
+        if tokenizer is not None:
+            tokenizer.check(text)
     except UnicodeEncodeError as error:
         cause = f"the text has a lone surrogate, U+{ord(text[error.start]):04X}, which is not a character."
         raise _located(cause, "lone surrogate", origin, line, text.count("\n", 0, error.start)) from None
@@ -183,9 +223,17 @@ class _Text:
 
     def __init__(self, blocks: Iterator[str]) -> None:
         self._blocks, self._block, self._at = blocks, "", 0
+        self.taken = 0
+
+    def peek(self, count: int) -> str:
+        """Up to so many of the next characters."""
+        while len(self._block) - self._at < count and (block := next(self._blocks, None)) is not None:
+            self._block, self._at = self._block[self._at :] + block, 0
+        return self._block[self._at : self._at + count]
 
     def take(self, count: int) -> str:
         taken = []
+        self.taken += count
         while count:
             if self._at == len(self._block):
                 block = next(self._blocks, None)
@@ -198,13 +246,18 @@ class _Text:
         return "".join(taken)
 
 
-def _cut(take: Callable[[int], str], count: int, whole: Entry) -> Iterator[Part]:
-    """The next `count` characters as a document of their own, in parts."""
+def _cut(source: _Text, count: int, whole: Entry, tokenizer: Tokenizer) -> Iterator[Part]:
+    """The next `count` characters as a document of their own, in parts. No parsed special token is cut."""
+    longest = max(map(len, tokenizer.special_tokens), default=0) * tokenizer.parses_special_tokens
     running, size, first, text = xxhash.xxh3_64(), 0, True, ""
     while count or text:
         more = min(count, LONG_DOCUMENT + 1 - len(text))
-        text, count = text + take(more), count - more
+        text, count = text + source.take(more), count - more
         place = _cut_place(text) if len(text) > LONG_DOCUMENT else len(text)
+        if longest:
+            place = tokenizer.after_special_token(text + source.peek(longest), place)
+            more = max(place - len(text), 0)
+            text, count = text + source.take(more), max(count - more, 0)
         part, text = text[:place], text[place:]
         data = part.encode()
         running.update(data)

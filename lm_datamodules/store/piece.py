@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_datamodules.documents import Chat, PieceReader, Skipped
+from lm_datamodules.documents import Chat, PieceReader, Remark, Skipped
 from lm_datamodules.errors import SourceError
 from lm_datamodules.store.folders import Folder
 from lm_datamodules.store.manifest import Need, chain
 from lm_datamodules.store.parts import Holdout, Part, checked_documents, route
 from lm_datamodules.store.shard import COLUMNS, Encoded, Shard, ShardFile
 from lm_datamodules.tokenization import Tokenizer
+
+_TRAILING_SPACES = 4  # In tokens, with the EOS before them.
 
 # None of these changes a token. A shard is the most work that an interruption loses.
 SHARD_TOKENS = 2**26
@@ -28,6 +30,7 @@ BATCH_CHARACTERS = 2**21
 _SMALLEST_BATCH = 2**14
 _PART_OVERHEAD = 64  # Bounds a batch of tiny documents.
 _ENCODERS = 2
+_MAX_REASONS = 256  # A remark names columns, and each record may have others.
 
 
 @dataclass(frozen=True)
@@ -55,21 +58,21 @@ class Encoder:
         arrays: list[NDArray[Any]] = []
         masks, index, origins, position = [], [], [], 0
         for content, first, entry in parts:
-            if isinstance(content, Chat):
-                ids, mask = next(chat_ids)
-                if mask is not None:
-                    masks.append((position, mask))
-                arrays.append(ids)
+            ids, mask = next(chat_ids) if isinstance(content, Chat) else (next(text_ids), None)
+            if isinstance(content, Chat) and not content.plain:
+                opens = closes = False  # Its template writes what it needs.
             else:
-                if first and (every_bos or (opens_store and not arrays)):
-                    arrays.append(bos)
-                    position += len(bos)
-                ids = next(text_ids)
-                arrays.append(ids)
-                if entry is not None:
-                    arrays.append(eos)
-                    position += len(eos)
-            position += len(ids)
+                opens, closes = first and (every_bos or (opens_store and not arrays)), entry is not None
+                if self.tokenizer.parses_special_tokens:
+                    opens, closes = opens and self._lacks_bos(ids), closes and self._lacks_eos(ids)
+            if mask is not None:
+                masks.append((position, np.concatenate([np.zeros(opens * len(bos), np.uint8), mask])))
+            if opens:
+                arrays.append(bos)
+            arrays.append(ids)
+            if closes:
+                arrays.append(eos)
+            position += opens * len(bos) + len(ids) + closes * len(eos)
             if entry is not None:
                 index.append((position, entry.hash, entry.size, 0, entry.line))
                 origins.append(entry.origin)
@@ -81,6 +84,16 @@ class Encoder:
                 whole_mask[start : start + len(mask)] = mask
         tokens = np.concatenate(arrays, dtype=self.dtype, casting="unsafe")
         return Encoded(tokens, whole_mask, np.array(index, np.uint64).reshape(-1, len(COLUMNS)), origins)
+
+    def _lacks_bos(self, ids: NDArray[Any]) -> bool:
+        return not len(ids) or ids[0] != self.bos_id
+
+    def _lacks_eos(self, ids: NDArray[Any]) -> bool:
+        """Templates often write a newline after the last EOS."""
+        last = ids[-_TRAILING_SPACES:].tolist()
+        if self.eos_id not in last:
+            return True
+        return bool(self.tokenizer.decode(last[len(last) - last[::-1].index(self.eos_id) :]).strip())
 
 
 @dataclass(frozen=True)
@@ -120,9 +133,10 @@ def build_piece(job: PieceJob, report: Callable[[int], object] | None = None) ->
             stack.callback(writer.discard)
         documents = checked_documents(job.reader, job.encoder.tokenizer, job.skip_errors)
         wanting = dict(writers)
-        for item in route(stack.enter_context(closing(documents)), job.holdout):
+        for item in route(stack.enter_context(closing(documents)), job.holdout, job.encoder.tokenizer):
             if isinstance(item, Skipped):
-                skipped[item.reason] += 1
+                if len(skipped) < _MAX_REASONS or item.reason in skipped or not isinstance(item, Remark):
+                    skipped[item.reason] += 1
             elif item[0] in wanting and not wanting[item[0]].add(item[1]):
                 del wanting[item[0]]
                 if not wanting:

@@ -8,11 +8,11 @@ from concurrent.futures import Executor
 from contextlib import closing
 from typing import Any, Literal
 
-from lm_datamodules.documents import Chat, Message, Skipped
+from lm_datamodules.documents import Chat, Skipped
 from lm_datamodules.errors import SourceError
 from lm_datamodules.files.memo import digest
 from lm_datamodules.sources.base import Source
-from lm_datamodules.sources.reading import qualified_name
+from lm_datamodules.sources.reading import parses_special_tokens, qualified_name
 from lm_datamodules.store.build import Target, build, is_ready
 from lm_datamodules.store.folders import Cache, RemoteFolder
 from lm_datamodules.store.manifest import Manifest, Need, load_manifest
@@ -20,6 +20,7 @@ from lm_datamodules.store.parts import TRAIN, VAL, Holdout, checked_documents, d
 from lm_datamodules.store.piece import Encoder
 from lm_datamodules.store.reader import Store, fetch
 from lm_datamodules.store.supply import Split, SplitName, Supply, Terms
+from lm_datamodules.tokenization.parsing import ParsingTokenizer
 
 logger = logging.getLogger("lm_datamodules")
 
@@ -33,7 +34,7 @@ class TextSupply(Supply):
     def prepare(self, terms: Terms, executor: Executor | None, local_copy: bool) -> None:
         cache, targets, name = terms.cache, self._targets(terms), terms.settings.name
         label = name if terms.split == "train" else f"{name} ({terms.split})"
-        build(self.source, _encoder(terms), terms.val_fraction, targets, cache.stores, executor, label)
+        build(self.source, self._encoder(terms), terms.val_fraction, targets, cache.stores, executor, label)
         for target in targets.values():
             folder, mirror = cache.stores / target.key, cache.mirror / target.key
             if isinstance(folder, RemoteFolder) and local_copy and not is_ready(mirror, target.need):
@@ -96,20 +97,27 @@ class TextSupply(Supply):
         left = 4 * (terms.settings.max_tokens or math.inf)
         for reader in readers:
             with closing(checked_documents(reader, *reading)) as documents:
-                for item in route(documents, holdout):
+                for item in route(documents, holdout, terms.tokenizer):
                     if isinstance(item, Skipped) or item[0] != TRAIN:
                         continue
                     content = item[1][0]
-                    turns = content.messages if isinstance(content, Chat) else [Message("", content)]
-                    for text in filter(None, (text for turn in turns for text in turn[1:])):
+                    for text in content.texts() if isinstance(content, Chat) else [content]:
                         yield text
                         left -= len(text)
                     if left <= 0:
                         return
 
+    def _encoder(self, terms: Terms) -> Encoder:
+        tokenizer, settings = terms.tokenizer, terms.settings
+        bos_id = tokenizer.bos_id if settings.add_bos else None
+        eos_id = tokenizer.eos_id if settings.add_eos else None
+        return Encoder(
+            ParsingTokenizer(tokenizer) if parses_special_tokens(self.source) else tokenizer, bos_id, eos_id
+        )
+
     def _targets(self, terms: Terms) -> dict[str, Target]:
         """The stores to fill, by side. Without a holdout, all of the source is on the training side."""
-        settings, encoder = terms.settings, _encoder(terms)
+        settings, encoder = terms.settings, self._encoder(terms)
         recipe: dict[str, Any] = {
             "source": self.identity(),
             "tokenizer": terms.tokenizer.fingerprint,
@@ -172,12 +180,6 @@ def tell_namesakes_apart(supplies: Iterable[Supply]) -> None:
     for group in alike.values():
         for supply in group:
             supply.namesake = len({type(each.source) for each in group}) > 1
-
-
-def _encoder(terms: Terms) -> Encoder:
-    tokenizer, settings = terms.tokenizer, terms.settings
-    bos_id = tokenizer.bos_id if settings.add_bos else None
-    return Encoder(tokenizer, bos_id, tokenizer.eos_id if settings.add_eos else None)
 
 
 def _template_tokens(terms: Terms) -> dict[str, str | None]:

@@ -133,6 +133,11 @@ class Tokenizer(ABC):
         found = (match[0] for match in self._specials.pattern.finditer(text))
         return next((token for token in found if token != self._named_tokens.get("unk_token", "<unk>")), None)
 
+    def after_special_token(self, text: str, position: int) -> int:
+        """`position`, or the end of the special token's spelling that it lies within."""
+        spans = (match.span() for match in self._specials.pattern.finditer(text))
+        return next((stop for start, stop in spans if start < position < stop), position)
+
     def encode_chats(self, chats: list[Chat]) -> list[tuple[Ids, NDArray[np.uint8] | None]]:
         """Each chat's ids and, if some are outside the loss, a mask that is 1 on the others."""
         rendered = list(map(self._render, chats))

@@ -125,7 +125,7 @@ class ChatTemplate:
             roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
             raise BadRecordError(
                 f"The tokenizer's chat template refuses this chat: {printable(str(error))[:300]}. Its roles "
-                f"are {printable(roles)[:200]}. Correct the chat, or use a tokenizer whose template takes it.",
+                f"are {printable(roles)[:200]}. Correct the chat, or use a tokenizer with another template.",
                 REFUSED,
             ) from error
 

@@ -65,7 +65,7 @@ class Script:
         self._calls_as_text = any(each.calls for each in chat.details) and not dialect.shows_calls
         if self._calls_as_text and not is_ours:
             self.remarks.append(_CALLS_AS_TEXT)
-        self.tools: Any = chat.tools and specials.hide_within(json.loads(chat.tools))
+        self.tools: Any = specials.hide_within(json.loads(chat.tools or "null"))
         self._listed_tools = None
         if chat.tools and not dialect.shows_tools:
             if is_ours or self._calls_as_text:

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 from lm_datamodules.errors import SourceError
 from lm_datamodules.files.ahead import reading_ahead
 from lm_datamodules.files.transfer import RangeReader
+from lm_datamodules.sources.formats.arrow_values import as_written
 from lm_datamodules.sources.formats.streams import bad_utf8
 from lm_datamodules.sources.records import Record, Selection
 
@@ -136,7 +137,7 @@ def _rows(batches: Iterable[Any], origin: str, row: int) -> Iterator[Record]:
 
 def _as_records(batch: Any) -> list[object]:
     try:
-        return list(batch.to_pylist())
+        return as_written(batch)
     except UnicodeDecodeError as error:
         if batch.num_rows == 1:
             return [bad_utf8(error.object[error.start])]

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO, NamedTuple, Protocol
 
-from lm_datamodules.errors import SourceError
+from lm_datamodules.errors import FormatError, SourceError
 from lm_datamodules.files.names import is_named_compressed
 from lm_datamodules.sources.formats import streams
 from lm_datamodules.sources.formats.arrow import arrow_records, parquet_cuts, parquet_records, unbuffered
-from lm_datamodules.sources.formats.csv import csv_records
+from lm_datamodules.sources.formats.csv import TableSettings, csv_records
 from lm_datamodules.sources.formats.json import json_layout, json_records, jsonl_records
 from lm_datamodules.sources.formats.text import Blocks, text_records
 from lm_datamodules.sources.records import Record, Selection
@@ -22,6 +22,10 @@ _NOT_DATA = {
     re.compile(rb"PK\x03\x04"): "a zip archive or an office document. Unpack or export it first",
     re.compile(rb"(?s:.{257})ustar(\x0000|  \x00)"): "a tar archive. Unpack it first",
     re.compile(rb"%PDF-\d"): "a PDF. Extract its text first",
+    re.compile(rb"(\xef\xbb\xbf)?\s*WARC/\d\.\d+\r?\n[\w-]+:"): (
+        "a web archive (WARC or WET), whose headers would be trained on. Extract its text first, with "
+        "warcio or datatrove"
+    ),
     re.compile(rb"version https://git-lfs"): "a Git LFS pointer, not the data. Run git lfs pull",
 }
 
@@ -64,6 +68,7 @@ class Parser:
     separator: str
     encoding: str | None
     selection: Selection
+    table: TableSettings
 
     def read(self, spans: Iterable[Span]) -> Iterator[Record]:
         for span in spans:
@@ -90,9 +95,9 @@ class Parser:
         if kind == "jsonl":
             return jsonl_records(blocks, origin, span.line)
         if kind == "json":
-            return json_records(blocks, origin, find_chats=self.selection.text_column is None)
+            return json_records(blocks, origin, find_chats=not self.selection.reading.is_named)
         if kind == "csv":
-            return csv_records(blocks, origin, self.selection)
+            return csv_records(blocks, origin, self.selection, self.table)
         return text_records(
             blocks,
             partial(self._reopened, span),
@@ -129,7 +134,7 @@ class Parser:
         first_line = head.lstrip().partition(b"\n")[0].decode(errors="replace")
         cells = [cell.strip('"') for cell in re.split(r"[,;\t]", first_line)]
         is_header = len(cells) > 1 and all(re.fullmatch(r"[\w.:-]*", cell) for cell in cells)
-        return "csv" if is_header and self.selection.text_columns(cells) else "text"
+        return "csv" if self.table.columns or (is_header and self.selection.finds_text(cells)) else "text"
 
     def _columnar_records(self, kind: str, data: BinaryIO | Iterator[bytes], origin: str) -> Iterator[Record]:
         with _seekable(data) as file:
@@ -198,7 +203,7 @@ def _unpacked(file: BinaryIO, origin: str) -> tuple[bytes, Iterator[bytes], bool
         )
     for magic, what in _NOT_DATA.items():
         if magic.match(head):
-            raise SourceError(f"{origin} is {what}.")
+            raise FormatError(f"{origin} is {what}.")
     return head, blocks, compression is not None
 
 

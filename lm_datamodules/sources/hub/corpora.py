@@ -7,12 +7,12 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, Literal
 
-from lm_datamodules.documents import Chat, Document, LongText, PieceReader
+from lm_datamodules.documents import Chat, Document, LongText, PieceReader, Remark
 from lm_datamodules.errors import BadRecordError, SourceError
 from lm_datamodules.sources.base import Source
 from lm_datamodules.sources.hub.layout import HubLayout
 from lm_datamodules.sources.hub.source import HubSource
-from lm_datamodules.sources.reading import Parsing
+from lm_datamodules.sources.reading import Parsing, parses_special_tokens
 from lm_datamodules.sources.records import Record, RecordReader, iterating
 
 _TITLE = re.compile(r" ?= [^=].* = ?\n")
@@ -34,7 +34,9 @@ class WikiTextArticles(Parsing, Source):
     """The articles in a source of WikiText's lines. One starts at ` = Title = ` between blank lines."""
 
     def __init__(self, lines: Source) -> None:
-        super().__init__(on_error=lines.on_error)
+        super().__init__(
+            on_error=lines.on_error, special_tokens="parse" if parses_special_tokens(lines) else "text"
+        )
         self.lines = lines
 
     def attach(self, cache_dir: Path, refresh: bool = False) -> None:
@@ -102,6 +104,8 @@ def _lines(readers: list[PieceReader], dropped: list[str]) -> Iterator[Line]:
         with iterating(reader()) as items:
             expected = None
             for item in items:
+                if isinstance(item, Remark):
+                    continue
                 if not isinstance(item, Document):
                     if item.reason != "empty":
                         dropped.append(item.reason)

@@ -12,15 +12,17 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, BinaryIO, cast
 
-from lm_datamodules.errors import SourceError, printable
+from lm_datamodules.errors import ConfigError, SourceError, printable
 from lm_datamodules.files.names import format_by_name
 from lm_datamodules.sources.formats.arrow import parquet_footer, parquet_records
+from lm_datamodules.sources.formats.csv import TableSettings
 from lm_datamodules.sources.formats.parser import Parser, Span
 from lm_datamodules.sources.formats.text import END_OF_TEXT
 from lm_datamodules.sources.hub.client import HubFile, explaining_failures
 from lm_datamodules.sources.hub.layout import HubLayout, opened_builder
 from lm_datamodules.sources.hub.subset import HubSubset
 from lm_datamodules.sources.records import Record, Selection, iterating
+from lm_datamodules.sources.tools import without_padding
 
 # Part of the store format: a half-built store reuses its pieces by number.
 PIECE_BYTES = 64 << 20
@@ -69,10 +71,11 @@ class FilePiece:
     file: HubFile
     format: str
     options: dict[str, str]
+    table: TableSettings
 
     def records(self, selection: Selection) -> Iterator[Record]:
         split = _TEXT_SPLITS[self.options.get("sample_by", "line")]
-        parser = Parser(split, END_OF_TEXT, self.options.get("encoding"), selection)
+        parser = Parser(split, END_OF_TEXT, self.options.get("encoding"), selection, self.table)
         is_zip = self.file.path.lower().endswith(".zip")
         with iterating(self._unzipped(parser) if is_zip else self._parsed(parser, self.file)) as records:
             field = self.options.get("field")
@@ -141,14 +144,16 @@ class StreamedPiece:
                 stream = stream.select_columns(selection.needed_columns(stream.column_names))
             with iterating(stream) as records:
                 for row, record in enumerate(records, 1):
-                    yield record, origin, row
+                    yield without_padding(record), origin, row
 
 
 Piece = ParquetPiece | FilePiece | StreamedPiece
 
 
-def pieces_of(subset: HubSubset, split: str, layout: HubLayout) -> list[Piece]:
+def pieces_of(subset: HubSubset, split: str, layout: HubLayout, table: TableSettings) -> list[Piece]:
     kind, options = layout["format"], layout["options"]
+    if table != TableSettings() and kind != "csv":
+        raise ConfigError(f"columns and quoting apply to CSV and TSV files, but {subset.repo} holds {kind}.")
     files = [HubFile(subset.repo, subset.commit, path, size) for path, size in layout["splits"][split]]
     if kind == "parquet" and not options and not any(file.path.lower().endswith(".zip") for file in files):
         counts = [max(1, -(-file.size // PIECE_BYTES)) for file in files]
@@ -162,6 +167,6 @@ def pieces_of(subset: HubSubset, split: str, layout: HubLayout) -> list[Piece]:
         name == "encoding" or (name in ("sep", "delimiter") and value in (",", ";", "\t", "|"))
         for name, value in options.items()
     )
-    if plain_csv or kind in ("json", "text", "arrow"):
-        return [FilePiece(file, kind, options) for file in files]
+    if plain_csv or table != TableSettings() or kind in ("json", "text", "arrow"):
+        return [FilePiece(file, kind, options, table) for file in files]
     return [StreamedPiece(subset, split, kind)]

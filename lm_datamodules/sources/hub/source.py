@@ -12,6 +12,7 @@ from lm_datamodules.errors import ConfigError, LMDataWarning, SourceError, list_
 from lm_datamodules.files.memo import digest
 from lm_datamodules.files.names import redact
 from lm_datamodules.sources.base import Source
+from lm_datamodules.sources.formats.csv import TableSettings, checked_table
 from lm_datamodules.sources.hub import pieces as hub_pieces
 from lm_datamodules.sources.hub.client import HubFile
 from lm_datamodules.sources.hub.layout import HubLayout, find_layout
@@ -43,8 +44,11 @@ class HubSource(Parsing, Source):
         data_dir: Read this folder of the repository alone. Its splits are told from the files' names.
         data_files: The files to read, within `data_dir`: a path, a glob or a list of them, which make up the
             split "train", or a mapping of split names to those.
+        columns: The names of the columns of CSV or TSV files that have no header.
+        quoting: Whether double quotes in CSV or TSV files enclose fields, or are just text.
     """
 
+    _table = TableSettings()
     # For a subclass that reads other files than the card names.
     _data_files: str | None = None
 
@@ -59,6 +63,8 @@ class HubSource(Parsing, Source):
         revision: str | None = None,
         data_dir: str | None = None,
         data_files: DataFiles | None = None,
+        columns: list[str] | None = None,
+        quoting: bool | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
@@ -96,6 +102,7 @@ class HubSource(Parsing, Source):
                     f"data_files has no files for the split {lacking[0]!r}, only for {list_some(named)}. "
                     f'Give them by split, as in {{"{lacking[0]}": "data/{lacking[0]}-*"}}.'
                 )
+        self._table = checked_table(columns, quoting)
         self._pin = Pin(repo, revision or "main")
         self._owns_pin = True
         self._warned = False
@@ -124,7 +131,7 @@ class HubSource(Parsing, Source):
             subset = self._subset()
             self._layouts[subset.commit] = layout = find_layout(subset)
             self._memo.remember("hub-layout", subset.key, layout)
-        return hub_pieces.pieces_of(self._subset(), self.split, self._found_layout())
+        return hub_pieces.pieces_of(self._subset(), self.split, self._found_layout(), self._table)
 
     def describe(self) -> str:
         version = (self._pin.known() or "")[:8] or self._pin.revision
@@ -154,8 +161,11 @@ class HubSource(Parsing, Source):
     def _parsed(self, piece: Piece) -> RecordReader:
         return partial(piece.records, self._selection())
 
+    def _own_settings(self) -> dict[str, Any]:
+        return self._table.identity()
+
     def _layout(self) -> object:
-        return [hub_pieces.PIECE_BYTES, self.text_column]
+        return [hub_pieces.PIECE_BYTES, *self._named_columns()]
 
     def _record_counts(self, pieces: list[RecordReader]) -> list[int]:
         """Parquet's footers have them, which spares `fraction_range` a download of everything."""
