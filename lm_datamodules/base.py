@@ -294,6 +294,8 @@ class BaseDataModule(LightningDataModule, ABC):
             self._run = self._fit.cursor.run
 
     def _check_batch_format(self, trainer: Trainer) -> None:
+        if getattr(trainer.lightning_module, "takes_shifted_labels", False):
+            return
         base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
         modules = trainer.lightning_module.modules()
         if self.shared.batch_format is None and any(isinstance(module, base) for module in modules):

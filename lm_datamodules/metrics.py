@@ -30,15 +30,14 @@ class CurriculumMetrics(Metric):
         super().__init__(**kwargs)
         self.add_state("totals", torch.zeros(0, 3, dtype=torch.int64), dist_reduce_fx="sum")
 
-    def update(self, logits: Tensor, labels: Tensor, dataloader_idx: int = 0) -> None:
-        """Count a batch. `labels[b, t]` is the target of `logits[b, t]`, or -100."""
-        if logits.shape[:-1] != labels.shape:
-            raise LMDataError(
-                f"CurriculumMetrics needs logits of the labels' shape {tuple(labels.shape)} plus a last axis "
-                f"for the vocabulary; got {tuple(logits.shape)}. Slice or transpose both alike."
-            )
-        labels = labels.reshape(-1)
-        losses = cross_entropy(logits.detach().reshape(len(labels), -1).float(), labels, reduction="none")
+    def update(
+        self, logits: Tensor | None, labels: Tensor, dataloader_idx: int = 0, *, losses: Tensor | None = None
+    ) -> None:
+        """Count a batch. `labels[b, t]` is the target of `logits[b, t]`, or -100.
+
+        In place of logits, `losses` may hold each target's loss: in the labels' shape, and 0 at a -100.
+        """
+        losses = _losses(logits, labels) if losses is None else losses.detach().float()
         finite = losses < _LARGEST_LOSS
         units = (torch.where(finite, losses, 0) * _SCALE).round().long()
         counts = torch.stack([units.sum(), (labels != IGNORED).sum(), (~finite).sum()])
@@ -90,6 +89,17 @@ class CurriculumMetrics(Metric):
         module.log(f"{split}/loss", sum(losses) / len(losses), prog_bar=True, **options)
         for name, figures in sets.items():
             module.log_dict({f"{split}/{name}/{key}": value for key, value in figures.items()}, **options)
+
+
+def _losses(logits: Tensor | None, labels: Tensor) -> Tensor:
+    if logits is None or logits.shape[:-1] != labels.shape:
+        raise LMDataError(
+            f"CurriculumMetrics needs logits of the labels' shape {tuple(labels.shape)} plus a last axis for "
+            f"the vocabulary; got {None if logits is None else tuple(logits.shape)}. Slice or transpose "
+            "both alike."
+        )
+    flat = logits.detach().reshape(labels.numel(), -1).float()
+    return cross_entropy(flat, labels.reshape(-1), reduction="none")
 
 
 def _exp(loss: float) -> float:
