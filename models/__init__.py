@@ -1,6 +1,8 @@
-"""A small GPT, and the LightningModule that trains it on a curriculum."""
+"""A small GPT, and the LightningModules that train it or a `transformers` model on a curriculum."""
 
+from .causal_lm import CausalLMModule
 from .gpt import GPT
 from .module import GPTModule
+from .schedule import LearningRateSchedule
 
-__all__ = ["GPT", "GPTModule"]
+__all__ = ["GPT", "CausalLMModule", "GPTModule", "LearningRateSchedule"]

@@ -1,10 +1,18 @@
-"""A decoder-only transformer: pre-norm, rotary positions, tied embeddings, no biases.
+"""A decoder-only transformer with pre-norm, rotary positions and no biases, in two architectures.
 
+              classic                  modern
+    norms     LayerNorm                RMS without weights, also on embeddings, queries and keys
+    MLP       GELU                     squared ReLU
+    head      tied to the embedding    its own
+    at first  all weights random       the head and each block's output matrices are zero
+
+They are `transformers`' GPT-NeoX and NanoChat, which is what lets export.py write them.
 Rotary positions have no table to outgrow, so rows may lengthen from one stage to the next.
-Shapes: B rows, T tokens, C channels, H heads, D channels per head.
+Shapes: B rows, T tokens, C channels, H heads, D channels per head, V ids.
 """
 
 import math
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -12,44 +20,69 @@ from torch.nn import functional
 
 from lm_datamodules.errors import ConfigError
 
-_ROTARY_BASE = 10_000
+from .attention import Mask, attend, document_mask
+from .loss import head_loss
+
+Architecture = Literal["classic", "modern"]
+
+ROTARY_BASE = 10_000
+RMS_EPSILON = 1e-6
 _INIT_STD = 0.02
+_MODERN_EMBEDDING_STD = 0.05
 
 
 class GPT(nn.Module):
     def __init__(
-        self, *, vocab_size: int, layers: int = 4, heads: int = 4, width: int = 128, dropout: float = 0.0
+        self,
+        *,
+        vocab_size: int,
+        layers: int = 4,
+        heads: int = 4,
+        width: int = 128,
+        dropout: float = 0.0,
+        architecture: Architecture = "classic",
     ) -> None:
         super().__init__()
-        check_shape(layers, heads, width, dropout)
+        check_shape(layers, heads, width, dropout, architecture)
+        self.modern = modern = architecture == "modern"
         self.head_width = width // heads
         self.embedding = nn.Embedding(vocab_size, width)
         self.dropout = nn.Dropout(dropout)
-        self.blocks = nn.ModuleList(_Block(heads, width, dropout) for _ in range(layers))
-        self.norm = nn.LayerNorm(width, bias=False)
+        self.blocks = nn.ModuleList(_Block(heads, width, dropout, modern) for _ in range(layers))
+        self.norm = _norm(width, modern)
+        self.head = nn.Linear(width, vocab_size, bias=False) if modern else None
         for name, parameter in self.named_parameters():
-            if parameter.dim() > 1:
+            is_output = name.endswith(("_out.weight", "head.weight"))
+            if modern:
+                std = _MODERN_EMBEDDING_STD if name == "embedding.weight" else width**-0.5
+                nn.init.normal_(parameter, std=0 if is_output else std)
+            elif parameter.dim() > 1:
                 # Each block adds to the residual stream twice; this keeps its variance the same at any depth.
-                shrink = math.sqrt(2 * layers) if name.endswith("_out.weight") else 1
-                nn.init.normal_(parameter, std=_INIT_STD / shrink)
+                nn.init.normal_(parameter, std=_INIT_STD / (math.sqrt(2 * layers) if is_output else 1))
 
-    def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
-        """Logits (B, T, vocabulary). With `position_ids`, attention doesn't cross a restart at 0."""
+    def forward(
+        self, input_ids: Tensor, position_ids: Tensor | None = None, labels: Tensor | None = None
+    ) -> Any:
+        """Logits (B, T, V). With `position_ids`, attention doesn't cross a restart at 0.
+
+        With `labels`, it returns their `Losses` instead, and never holds all the logits at once.
+        """
         mask = None
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)[None]  # (1, T)
         else:
-            document = (position_ids == 0).cumsum(1)  # (B, T)
-            mask = (document[:, :, None] == document[:, None, :]).tril()[:, None]  # (B, 1, T, T)
+            mask = document_mask(position_ids, self.head_width, self.dropout.p if self.training else 0.0)
         exponents = torch.arange(0, self.head_width, 2, device=input_ids.device, dtype=torch.float32)
-        angles = position_ids[:, :, None, None] * _ROTARY_BASE ** (-exponents / self.head_width)
+        angles = position_ids[:, :, None, None] * ROTARY_BASE ** (-exponents / self.head_width)
         cos, sin = angles.cos(), angles.sin()
         rotation = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)  # (B, T, 1, D) each
 
-        hidden = self.dropout(self.embedding(input_ids))  # (B, T, C)
+        hidden = self.embedding(input_ids)  # (B, T, C)
+        hidden = self.dropout(self.norm(hidden) if self.modern else hidden)
         for block in self.blocks:
             hidden = block(hidden, rotation, mask)
-        return functional.linear(self.norm(hidden), self.embedding.weight)
+        hidden, head = self.norm(hidden), (self.head or self.embedding).weight  # (V, C)
+        return functional.linear(hidden, head) if labels is None else head_loss(hidden, head, labels)
 
     @torch.no_grad()
     def generate(
@@ -94,41 +127,45 @@ class GPT(nn.Module):
 
 
 class _Block(nn.Module):
-    def __init__(self, heads: int, width: int, dropout: float) -> None:
+    def __init__(self, heads: int, width: int, dropout: float, modern: bool) -> None:
         super().__init__()
-        self.heads = heads
-        self.attention_norm = nn.LayerNorm(width, bias=False)
+        self.heads, self.modern = heads, modern
+        self.attention_norm = _norm(width, modern)
         self.attention_in = nn.Linear(width, 3 * width, bias=False)
+        self.query_key_norm = _norm(width // heads, modern) if modern else nn.Identity()
         self.attention_out = nn.Linear(width, width, bias=False)
-        self.mlp_norm = nn.LayerNorm(width, bias=False)
+        self.mlp_norm = _norm(width, modern)
         self.mlp_in = nn.Linear(width, 4 * width, bias=False)
         self.mlp_out = nn.Linear(4 * width, width, bias=False)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, hidden: Tensor, rotation: tuple[Tensor, Tensor], mask: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, rotation: tuple[Tensor, Tensor], mask: Mask) -> Tensor:
         projected = self.attention_in(self.attention_norm(hidden))  # (B, T, 3C)
         query, key, value = projected.unflatten(-1, (3, self.heads, -1)).unbind(2)  # (B, T, H, D) each
-        attended = functional.scaled_dot_product_attention(
-            _rotate(query, *rotation).transpose(1, 2),  # (B, H, T, D)
-            _rotate(key, *rotation).transpose(1, 2),
-            value.transpose(1, 2),
-            attn_mask=mask,
-            is_causal=mask is None,
-            dropout_p=self.dropout.p if self.training else 0.0,
-        )
-        hidden = hidden + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))  # (B, T, C)
-        expanded = functional.gelu(self.mlp_in(self.mlp_norm(hidden)))  # (B, T, 4C)
+        query, key = (_rotate(self.query_key_norm(each), *rotation).to(value.dtype) for each in (query, key))
+        attended = attend(query, key, value, mask, self.dropout.p if self.training else 0.0)  # (B, T, H, D)
+        hidden = hidden + self.dropout(self.attention_out(attended.flatten(2)))  # (B, T, C)
+        expanded = self.mlp_in(self.mlp_norm(hidden))  # (B, T, 4C)
+        expanded = expanded.relu().square() if self.modern else functional.gelu(expanded)
         output: Tensor = hidden + self.dropout(self.mlp_out(expanded))
         return output
+
+
+def _norm(width: int, modern: bool) -> nn.Module:
+    if modern:
+        return nn.RMSNorm(width, RMS_EPSILON, elementwise_affine=False)
+    return nn.LayerNorm(width, bias=False)
 
 
 def _rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     """Turn each pair of channels (i, i + D/2) by its position's angle."""
     swapped = heads.roll(heads.shape[-1] // 2, -1)
-    return torch.addcmul(heads * cos, swapped, signed_sin).to(heads.dtype)
+    return torch.addcmul(heads * cos, swapped, signed_sin)
 
 
-def check_shape(layers: int, heads: int, width: int, dropout: float) -> None:
+def check_shape(layers: int, heads: int, width: int, dropout: float, architecture: str = "classic") -> None:
+    if architecture not in get_args(Architecture):
+        raise ConfigError(f"`architecture` must be classic or modern; got {architecture!r}.")
     if min(layers, heads, width) < 1 or width % (2 * heads):
         raise ConfigError(
             f"`layers`, `heads` and `width` must be positive, and rotary positions need `width` to be a "

@@ -1,45 +1,47 @@
 """Trains the GPT on a StageDataModule or a CurriculumDataModule."""
 
-import time
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
-from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
-from lm_datamodules.base import BaseDataModule
-from lm_datamodules.batches.dataset import Batch
-from lm_datamodules.documents import IGNORED
 from lm_datamodules.errors import ConfigError
-from lm_datamodules.metrics import CurriculumMetrics
-from lm_datamodules.trainer.settings import settings_of
 
-from .gpt import GPT, check_shape
-from .optimizer import adamw
-from .schedule import warmup_cosine
-from .sharding import align_generators, clip_shards, shard
+from .base import CHECKPOINT_KEY as CHECKPOINT_KEY
+from .base import LanguageModule
+from .gpt import GPT, Architecture, check_shape
+from .loss import Losses
+from .optimizer import muon
+from .schedule import ScheduleName
+from .sharding import align_generators, shard
 
-CHECKPOINT_KEY = "lm_models"
+_GPU_VOCAB_MULTIPLE = 64
 
 
-class GPTModule(LightningModule):
-    """A GPT with AdamW, a warm-up and cosine schedule over the curriculum, and the per-corpus metrics.
+class GPTModule(LanguageModule):
+    """A GPT with its optimizer, a learning-rate schedule over the curriculum, and the per-corpus metrics.
 
     Args:
         layers: Transformer blocks.
         heads: Attention heads in each.
         width: Channels per token.
         dropout: Dropout on embeddings, attention weights and each block's outputs.
-        vocab_size: Unset, it is the data's. It may be larger, to round it up for the GPU.
+        vocab_size: Unset, it is the data's, which modern rounds up to a multiple of 64. It may be larger.
+        architecture: classic has LayerNorm, GELU and a tied head. modern has RMS norms, squared ReLU and a
+            head of its own, and learns faster.
+        optimizer: adamw, or muon on the blocks' matrices with AdamW on the other weights.
         learning_rate: The peak rate.
-        warmup_fraction: The fraction of the schedule's steps that rises to the peak.
+        muon_lr_factor: Muon's rate, as a multiple of `learning_rate`.
+        schedule: After the warm-up, cosine decays at once. wsd holds the peak, then decays in a line.
+        warmup_fraction: The fraction of the schedule's steps that rises to the peak. With `decay_stage`,
+            of the steps before that stage.
         final_lr_fraction: The last step's rate, as a fraction of the peak.
+        decay_fraction: The fraction of the steps over which wsd decays. 0.7, unless `decay_stage` is set.
+        decay_stage: The name of the stage over which wsd decays.
         rewarm: Run the whole schedule, warm-up and decay, once in each stage.
         schedule_steps: The schedule's length. Unset, it is the curriculum's.
-        weight_decay: AdamW's decay, on matrices but not on norms.
+        weight_decay: The decay of matrices. Norms have none.
         betas: AdamW's betas.
         compile: Compile the GPT with torch.compile.
     """
@@ -52,9 +54,15 @@ class GPTModule(LightningModule):
         width: int = 128,
         dropout: float = 0.0,
         vocab_size: int | None = None,
+        architecture: Architecture = "classic",
+        optimizer: Literal["adamw", "muon"] = "adamw",
         learning_rate: float = 1e-3,
+        muon_lr_factor: float = 3.0,
+        schedule: ScheduleName = "cosine",
         warmup_fraction: float = 0.05,
         final_lr_fraction: float = 0.1,
+        decay_fraction: float | None = None,
+        decay_stage: str | None = None,
         rewarm: bool = False,
         schedule_steps: int | None = None,
         weight_decay: float = 0.1,
@@ -62,49 +70,30 @@ class GPTModule(LightningModule):
         compile: bool = False,
     ) -> None:
         super().__init__()
-        check_shape(layers, heads, width, dropout)
-        if not (0 <= warmup_fraction < 1 and 0 <= final_lr_fraction <= 1):
-            raise ConfigError("`warmup_fraction` must be in [0, 1), and `final_lr_fraction` in [0, 1].")
-        if schedule_steps is not None and (rewarm or schedule_steps < 1):
-            raise ConfigError("`schedule_steps` must be positive, and can't go with `rewarm`.")
+        check_shape(layers, heads, width, dropout, architecture)
+        if optimizer not in ("adamw", "muon"):
+            raise ConfigError(f"`optimizer` must be adamw or muon; got {optimizer!r}.")
+        if muon_lr_factor < 0:
+            raise ConfigError(f"`muon_lr_factor` must be 0 or more; got {muon_lr_factor}.")
         self.save_hyperparameters()
+        self._check_settings()
         self.gpt: GPT | None = None
-        self.metrics = CurriculumMetrics()
-        # The tokenizer's name and fingerprint, its BOS and EOS, and the longest row: what sampling needs.
-        self.trained_on: dict[str, Any] = {}
-        self._tokens, self._since = 0, 0.0
-
-    def configure_callbacks(self) -> list[Callback]:
-        kinds = StochasticWeightAveraging | WeightAveraging
-        if any(isinstance(each, kinds) for each in self.trainer.callbacks):  # type: ignore[attr-defined]
-            if isinstance(self.trainer.strategy, FSDPStrategy | ModelParallelStrategy):
-                raise ConfigError("Lightning can't average sharded weights. Drop the callback, or use DDP.")
-            self.configure_model()  # They copy the module before Lightning would have its layers built.
-        return []
 
     def setup(self, stage: str) -> None:
-        if stage == "predict":  # It is given loaders.
-            return
-        data, size = self._data, self._vocab_size()
-        if data.batch_format == "hf":
-            raise ConfigError("GPTModule takes shifted labels. Leave `batch_format` unset.")
-        if size < data.vocab_size:
+        strategy = self.trainer.strategy
+        sharded = isinstance(strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy)
+        if stage == "fit" and sharded and self.hparams["optimizer"] == "muon":
             raise ConfigError(
-                f"The model's `vocab_size` is {size:,}, but the tokenizer has {data.vocab_size:,} ids. "
-                "Leave it unset, or use the tokenizer that the model was trained with."
+                f"Muon needs each matrix whole, and {type(strategy).__name__} splits them. Use DDP, or set "
+                "`optimizer: adamw`."
             )
-        self._check_tokenizer()
-        if stage == "fit" and data.total_steps is None and self.hparams["schedule_steps"] is None:
-            raise ConfigError(
-                "The learning-rate schedule needs the run's length. Set the Trainer's `max_steps` or "
-                "`max_epochs`, the stage's `epochs`, or the model's `schedule_steps`."
-            )
+        super().setup(stage)
 
     def configure_model(self) -> None:
         """Build the layers, once the vocabulary's size is known."""
         if self.gpt is not None:
             return
-        shape = {key: self.hparams[key] for key in ("layers", "heads", "width", "dropout")}
+        shape = {key: self.hparams[key] for key in ("layers", "heads", "width", "dropout", "architecture")}
         if self.device_mesh is not None:
             align_generators(self.device_mesh)
         self.gpt = GPT(vocab_size=self._vocab_size(), **shape)
@@ -115,33 +104,9 @@ class GPTModule(LightningModule):
             self.gpt.compile()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        # A fused optimizer gets float16's gradients still scaled, so they can't be clipped.
-        scaled_and_clipped = self.trainer.precision == "16-mixed" and bool(self.trainer.gradient_clip_val)
-        return adamw(
-            self,
-            learning_rate=self.hparams["learning_rate"],
-            betas=tuple(self.hparams["betas"]),
-            weight_decay=self.hparams["weight_decay"],
-            fused=self.device.type in ("cpu", "cuda") and not scaled_and_clipped,
-        )
-
-    def configure_gradient_clipping(
-        self,
-        optimizer: torch.optim.Optimizer,
-        gradient_clip_val: float | None = None,
-        gradient_clip_algorithm: str | None = None,
-    ) -> None:
-        by_value, strategy = gradient_clip_algorithm == "value", self.trainer.strategy
-        sharded = isinstance(strategy, FSDPStrategy | ModelParallelStrategy)
-        if not gradient_clip_val or not (sharded or self.trainer.precision == "bf16-mixed"):
-            super().configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm)
-        elif sharded:
-            clip_shards(strategy.model or self, gradient_clip_val, by_value)
-        # Lightning refuses to clip for a fused optimizer in bfloat16 too, where nothing is scaled.
-        elif by_value:
-            self.trainer.precision_plugin.clip_grad_by_value(optimizer, gradient_clip_val)
-        else:
-            self.trainer.precision_plugin.clip_grad_by_norm(optimizer, gradient_clip_val)
+        if self.hparams["optimizer"] == "muon":
+            return muon(self, muon_lr_factor=self.hparams["muon_lr_factor"], **self._optimizer_settings())
+        return super().configure_optimizers()
 
     def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
         self.configure_model()
@@ -149,116 +114,38 @@ class GPTModule(LightningModule):
         logits: Tensor = self.gpt(input_ids, position_ids)
         return logits
 
-    def on_train_start(self) -> None:
-        self._tokens, self._since = 0, time.perf_counter()
-
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        logits, labels = self._predict(batch)
-        # Not the plain mean, which is NaN for a batch that is all padding.
-        total = cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
-        loss = total / (labels != IGNORED).sum().clamp(min=1)
-        groups = self.trainer.optimizers[0].param_groups
-        if not self.trainer.lr_scheduler_configs:  # As the learning-rate finder adds.
-            rate = self._learning_rate()
-            for group in groups:
-                group["lr"] = rate
-        self._tokens += labels.numel()
-        self.trained_on["context"] = max(self.trained_on.get("context", 0), labels.shape[1])
-        # Showing a figure waits for the GPU, so do it only on the steps that the logger takes.
-        every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
-        steps = (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0 or self.trainer.is_last_batch
-        if steps and (self.global_step == 0 or (every and (self.global_step + 1) % every == 0)):
-            self._log_training(loss, groups[0]["lr"])
-        return loss
-
-    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.metrics.update(*self._predict(batch), dataloader_idx)
-
-    def on_validation_start(self) -> None:
-        self._paused_at = time.perf_counter()
-
-    def on_validation_epoch_end(self) -> None:
-        self.metrics.log(self)
-
-    def on_validation_end(self) -> None:
-        self._since += time.perf_counter() - self._paused_at
-
-    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.validation_step(batch, batch_idx, dataloader_idx)
-
-    def on_test_epoch_end(self) -> None:
-        self.metrics.log(self)
-
-    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        """The logits."""
-        return self._predict(batch)[0]
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[CHECKPOINT_KEY] = dict(self.trained_on)
-
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.trained_on = dict(checkpoint.get(CHECKPOINT_KEY, {}))
-        if self._trainer is not None:
-            if not self.trainer.predicting:
-                self._check_tokenizer()
-            self._check_same_shape(checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}))
-
-    @property
-    def _data(self) -> BaseDataModule:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if not isinstance(data, BaseDataModule):
-            raise ConfigError(
-                "Give the Trainer a StageDataModule or a CurriculumDataModule, not its loaders."
-            )
-        return data
-
-    def _vocab_size(self) -> int:
-        if self.hparams["vocab_size"] is None:
-            if self._trainer is None or self.trainer.predicting:
-                raise ConfigError("Set `vocab_size`, or let a Trainer take it from the data.")
-            self.save_hyperparameters({**self.hparams, "vocab_size": self._data.vocab_size})
-        return int(self.hparams["vocab_size"])
-
-    def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        if isinstance(batch, dict):
-            return self(batch["input_ids"], batch.get("position_ids")), batch["labels"]
-        return self(batch[0]), batch[1]
-
-    def _learning_rate(self) -> float:
-        at, settings = self._data.progress, self.hparams
-        step, steps = (at.stage_step, at.stage_steps) if settings["rewarm"] else (at.step, at.total_steps)
-        steps = settings["schedule_steps"] or steps or 1
-        fraction = warmup_cosine(step, steps, settings["warmup_fraction"], settings["final_lr_fraction"])
-        return float(settings["learning_rate"] * fraction)
-
-    def _log_training(self, loss: Tensor, rate: float) -> None:
-        # With `prog_bar=True`, Lightning would read the tensor back after every later batch too.
-        self.trainer.progress_bar_metrics["train/loss"] = loss.item()
-        now = time.perf_counter()
-        speed = settings_of(self.trainer).processes * self._tokens / (now - self._since)
-        self.log_dict({"train/loss": loss, "train/lr": rate, "train/tokens_per_second": speed})
-        self._tokens, self._since = 0, now
-
-    def _check_tokenizer(self) -> None:
-        tokenizer = self._data.tokenizer
-        if self.trained_on.get("fingerprint", tokenizer.fingerprint) != tokenizer.fingerprint:
-            raise ConfigError(
-                f"The tokenizer changed: these weights were trained with "
-                f"{self.trained_on['tokenizer'] or 'a loaded object'}, which differs from "
-                f"{tokenizer.name or 'the loaded object'} as it is now. Use the same tokenizer."
-            )
-        self.trained_on |= {
-            "tokenizer": tokenizer.name,
-            "fingerprint": tokenizer.fingerprint,
-            "bos_token": tokenizer.bos_token,
-            "eos_token": tokenizer.eos_token,
-        }
-
-    def _check_same_shape(self, saved: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if self._trainer is None:
+            return
+        # Checkpoints from before these two settings don't name them.
+        saved = {"architecture": "classic", "optimizer": "adamw"}
+        saved |= checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         # Another number of heads would load without complaint, and compute something else.
-        for key in ("vocab_size", "layers", "heads", "width"):
+        for key in ("architecture", "vocab_size", "layers", "heads", "width"):
             if saved.get(key, self.hparams[key]) != self.hparams[key]:
                 raise ConfigError(
                     f"The checkpoint's model has `{key}` {saved[key]}, and this one {self.hparams[key]}. "
                     "Use the config that made the checkpoint."
                 )
+        resuming = self.trainer.state.fn == "fit" and "lr_schedulers" in checkpoint
+        if resuming and saved["optimizer"] != self.hparams["optimizer"]:
+            raise ConfigError(
+                f"The checkpoint's `optimizer` is {saved['optimizer']}, and this one "
+                f"{self.hparams['optimizer']}. Keep it, or start a new run with `fit --init_from`."
+            )
+
+    def _losses(self, input_ids: Tensor, position_ids: Tensor | None, labels: Tensor) -> Losses:
+        forwards = type(self).forward, getattr(type(self.gpt), "forward", None)
+        if self.gpt is None or forwards != (GPTModule.forward, GPT.forward):
+            return super()._losses(input_ids, position_ids, labels)  # A subclass has logits of its own.
+        return Losses(*self.gpt(input_ids, position_ids, labels))
+
+    def _vocab_size(self) -> int:
+        if self.hparams["vocab_size"] is None:
+            if self._trainer is None or self.trainer.predicting:
+                raise ConfigError("Set `vocab_size`, or let a Trainer take it from the data.")
+            size = self._data.vocab_size
+            size += -size % _GPU_VOCAB_MULTIPLE if self.hparams["architecture"] == "modern" else 0
+            self.save_hyperparameters({**self.hparams, "vocab_size": size})
+        return int(self.hparams["vocab_size"])

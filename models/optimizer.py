@@ -1,4 +1,4 @@
-"""AdamW that decays matrices but not norms, and whose settings a checkpoint doesn't override."""
+"""AdamW and Muon, which decay matrices but not norms, and whose settings a checkpoint doesn't override."""
 
 from typing import Any
 
@@ -7,7 +7,10 @@ from torch import nn
 
 from lm_datamodules.errors import ConfigError
 
+from .muon import Muon
+
 _FROM_THE_CONFIG = ("betas", "weight_decay", "fused", "foreach")
+_MUON_MOMENTUM = 0.9
 
 
 def adamw(
@@ -29,6 +32,40 @@ def adamw(
         betas=betas,
         weight_decay=weight_decay,
         fused=fused or None,  # False would turn `foreach` off as well.
+    )
+    optimizer.register_load_state_dict_pre_hook(_keep_settings)
+    return optimizer
+
+
+def muon(
+    model: nn.Module,
+    *,
+    learning_rate: float,
+    muon_lr_factor: float,
+    betas: tuple[float, float],
+    weight_decay: float,
+    fused: bool,
+) -> torch.optim.Optimizer:
+    """Muon on the matrices of the GPT's blocks, and AdamW on its embedding, head and norms."""
+    groups: dict[str, dict[str, Any]] = {
+        "tables": {},
+        "norms": {"weight_decay": 0.0},
+        "attention_in": {"lr": learning_rate * muon_lr_factor, "stacked": 3},  # Queries, keys and values.
+        "matrices": {"lr": learning_rate * muon_lr_factor, "stacked": 1},
+    }
+    for name, weight in model.named_parameters():
+        if weight.dim() == 2 and "blocks" in name.split("."):
+            kind = "attention_in" if name.endswith("attention_in.weight") else "matrices"
+        else:
+            kind = "tables" if weight.dim() > 1 else "norms"
+        groups[kind].setdefault("params", []).append(weight)
+    optimizer = Muon(
+        [group for group in groups.values() if "params" in group],
+        lr=learning_rate,
+        betas=betas,
+        weight_decay=weight_decay,
+        momentum=_MUON_MOMENTUM,
+        fused=fused or None,
     )
     optimizer.register_load_state_dict_pre_hook(_keep_settings)
     return optimizer

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from lm_models import GPTModule
 
 from lm_datamodules.cli import main
 from tests.support.data import documents
@@ -109,6 +110,65 @@ def test_a_checkpoint_does_not_override_the_command_line(lightning):
     assert torch.equal(before, after)
 
 
+def embedding(folder):
+    (path,) = Path(folder).rglob("*.ckpt")
+    return torch.load(path)["state_dict"]["gpt.embedding.weight"]
+
+
+def test_init_from_takes_the_weights_alone_and_gives_way_to_a_resume(lightning):
+    lightning("fit", *RUN, "--trainer.default_root_dir=old", "--trainer.max_steps=7")
+    new = (*RUN, "--init_from=old", "--data.stages.a.seq_len=8", "--model.optimizer=muon", "--ckpt_path=last")
+    lightning("fit", *new, "--model.learning_rate=0", "--trainer.max_steps=2")
+    assert torch.equal(embedding("old"), embedding("lightning_logs/version_0"))
+    assert [path.name for path in Path("lightning_logs").rglob("*.ckpt")] == ["epoch=0-step=2.ckpt"]
+
+    lightning("fit", *new, "--trainer.max_steps=4")
+    lightning("fit", *new, "--model.learning_rate=0")
+    assert torch.equal(embedding("lightning_logs/version_1"), embedding("lightning_logs/version_2"))
+    assert not torch.equal(embedding("old"), embedding("lightning_logs/version_2"))
+    for command in ("plan", "validate"):
+        assert lightning(command, "--config=lightning_logs/version_0/config.yaml", "--ckpt_path=last")
+
+
+def test_init_from_gives_way_to_slurms_checkpoint(lightning):
+    lightning("fit", *RUN, "--trainer.default_root_dir=old", "--trainer.max_steps=2")
+    lightning("fit", *RUN, "--trainer.default_root_dir=job", "--trainer.max_steps=7")
+    saved = embedding("job")
+    next(Path("job").rglob("*.ckpt")).rename("hpc_ckpt_1.ckpt")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_NTASKS", "1")
+        for name in ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"):
+            patch.setenv(name, "0")
+        lightning("fit", *RUN, "--init_from=old", "--model.learning_rate=0")
+    assert torch.equal(embedding("lightning_logs"), saved)
+
+
+def test_init_from_refuses_weights_that_do_not_fit(lightning):
+    lightning("fit", *RUN, "--trainer.max_steps=1")
+    start = ("fit", *RUN, "--init_from=lightning_logs")
+    assert "`heads` 2, and this one 1" in refusal(*start, "--model.heads=1")
+    assert "`architecture` classic, and this one modern" in refusal(*start, "--config=modern")
+    (path,) = Path().rglob("*.ckpt")
+    content = torch.load(path)
+    del content["state_dict"]["gpt.norm.weight"]
+    torch.save(content, path)
+    assert "another shape: 'gpt.norm.weight'" in refusal(*start)
+
+
+@pytest.mark.parametrize("name", ["curriculum", "demo", "recipe", "shakespeare", "tinystories"])
+def test_the_modern_overlay_keeps_a_shipped_configs_size_and_data(capsys, name):
+    def printed(*overlay):
+        with pytest.raises(SystemExit, match="0"):
+            main(["fit", "--config", name, *overlay, "--print_config"])
+        return yaml.safe_load(capsys.readouterr().out)
+
+    plain, modern = printed(), printed("--config", "modern")
+    before, after = (each.pop("model")["init_args"] for each in (plain, modern))
+    assert plain == modern
+    assert [after[key] for key in ("layers", "width")] == [before[key] for key in ("layers", "width")]
+    assert GPTModule(**after).hparams["optimizer"] == "muon"
+
+
 def test_overrides_reach_one_stage_and_its_source(capsys):
     overrides = ["--data.stages.b.source.max_docs=7", "--data.stages.a.source", "*.jsonl"]
     overrides += ["--data.stages.a.seq_len", "[4, 8]", "--data.stages.a.val_docs", "null"]
@@ -153,6 +213,8 @@ def test_train_tokenizer_sees_only_training_text(lightning):
         (("validate", *RUN, "--ckpt_path", "best"), "no checkpoint best"),
         (("prepare", *RUN, "--data.stages.a.source", "gone.txt"), "error: Stage 'a': gone.txt"),
         (("fit", *RUN, "--ckpt_path", "gone.ckpt"), "no checkpoint gone.ckpt"),
+        (("fit", *RUN, "--init_from", "gone.ckpt"), "no checkpoint at gone.ckpt"),
+        (("fit", *RUN, "--init_from", "run.yaml"), "Can't start from run.yaml: it is cut short or damaged"),
         (("validate", *RUN, "--ckpt_path", "last"), "no checkpoint to take as `last`"),
         (("generate", "--ckpt_path", "run.yaml"), "isn't a whole checkpoint"),
     ],

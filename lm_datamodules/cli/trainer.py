@@ -1,6 +1,8 @@
 """`fit`, `validate` and `test`, on LightningCLI."""
 
+import logging
 import warnings
+from argparse import SUPPRESS
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,17 @@ from lm_datamodules.cli.building import REFUSALS, naming_constructors, refused
 from lm_datamodules.cli.config import add_model_and_data, parse
 from lm_datamodules.cli.places import ConfigPlace
 from lm_datamodules.errors import ConfigError, LMDataWarning, did_you_mean
-from lm_datamodules.files.names import is_url, nearest_file
+from lm_datamodules.files.names import is_url, nearest_file, redact
 from lm_datamodules.history import History
 from lm_datamodules.terminal import format_table
 from lm_datamodules.trainer.checkpoints import Need, checkpoints_in, furthest, is_damaged
+from lm_datamodules.trainer.init_from import InitFrom
 from lm_datamodules.trainer.internals import start_afresh
+
+_INIT_FROM = (
+    "Start a new run from the weights of this .ckpt file, or of the last in a run's folder. A checkpoint "
+    "that --ckpt_path finds comes first."
+)
 
 
 def main(args: list[str]) -> None:
@@ -42,6 +50,16 @@ class _CLI(LightningCLI):
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(self.trainer_class, "trainer")
         add_model_and_data(parser)
+
+    def _prepare_subcommand_parser(
+        self, klass: type, subcommand: str, **kwargs: Any
+    ) -> LightningArgumentParser:
+        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+        # The other commands pass over it, so that they can read a fit's config.
+        parser.add_argument(
+            "--init_from", type=str | None, help=_INIT_FROM if subcommand == "fit" else SUPPRESS
+        )
+        return parser
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         assert isinstance(args, list)
@@ -71,7 +89,18 @@ class _CLI(LightningCLI):
                 self._go_on_without_checkpoint(subcommand)
         elif given not in (None, "hpc") and not is_url(str(given)):
             arguments["ckpt_path"] = self._checked(str(given), subcommand, arguments)
+        if subcommand == "fit" and (source := self.config["fit"].get("init_from")) is not None:
+            self._start_from(source, arguments)
         return arguments
+
+    def _start_from(self, source: str, arguments: dict[str, Any]) -> None:
+        if arguments.get("ckpt_path") is None:
+            callback = InitFrom(source, arguments.get("weights_only") is not False)
+            self.trainer.callbacks.insert(0, callback)  # type: ignore[attr-defined]
+        elif self.trainer.is_global_zero:
+            logging.getLogger("lm_datamodules").info(
+                "Resuming %s, so --init_from is not used.", redact(str(arguments["ckpt_path"]))
+            )
 
     def _checked(self, given: str, subcommand: str, arguments: dict[str, Any]) -> str:
         """A checkpoint, or the last one in a run's folder."""

@@ -15,6 +15,7 @@ from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
+from lm_datamodules.trainer.init_from import InitFrom
 from lm_datamodules.trainer.ranks import gather
 from tests.support.training import Recorder, three_stages, tiny_gpt, trainer
 
@@ -34,22 +35,28 @@ STRATEGIES = {
 }
 
 
-def run(folder, kind, checkpoint=None):
+def run(folder, kind, checkpoint=None, callbacks=(), **model):
     """Decay and clipping are strong, so that the losses show it if either is lost."""
     data = three_stages(folder.parent, batch_size=2 if kind in (None, "tensor-parallel") else 1)
     recorder, saver = Recorder(), ModelCheckpoint(folder, "{step}", every_n_train_steps=8, save_top_k=-1)
     sharing = {"strategy": STRATEGIES[kind](), "devices": 2} if kind else {}
     fitter = trainer(
-        folder, callbacks=[recorder, saver], gradient_clip_val=0.7, log_every_n_steps=1, **sharing
+        folder, callbacks=[recorder, saver, *callbacks], gradient_clip_val=0.7, log_every_n_steps=1, **sharing
     )
     # On this clock each step takes a second.
-    with mock.patch("lm_models.module.time", SimpleNamespace(perf_counter=count().__next__)):
-        fitter.fit(tiny_gpt(weight_decay=5, learning_rate=0.03), data, ckpt_path=checkpoint)
+    with mock.patch("lm_models.base.time", SimpleNamespace(perf_counter=count().__next__)):
+        fitter.fit(tiny_gpt(weight_decay=5, learning_rate=0.03, **model), data, ckpt_path=checkpoint)
     return {
         "losses": [scores["loss"] for each in data.history.validations for scores in each.sets.values()],
         "steps": list(recorder.steps.values()),
         "tokens_a_step": float(fitter.callback_metrics["train/tokens_per_second"]),
     }
+
+
+def run_from_weights(folder, kind):
+    """The modern GPT, with its loss in chunks, from the weights that one process has trained."""
+    with mock.patch("lm_models.loss.CHUNK_LOGITS", 2000):
+        return run(folder, kind, None, [InitFrom(str(folder.parent / "modern"))], architecture="modern")
 
 
 def check_unseeded(root):
@@ -67,6 +74,7 @@ if __name__ == "__main__":
     torch.Tensor.cpu = torch.Tensor.clone
     root, kind = Path(sys.argv[1]), sys.argv[2]
     seen = [run(root / "whole", kind), run(root / "resumed", kind, root / "whole" / "step=8.ckpt")]
+    seen.append(run_from_weights(root / "further", kind))
     if kind == "tensor-parallel":
         check_unseeded(root)
     if torch.distributed.get_rank() == 0:

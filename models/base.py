@@ -1,0 +1,204 @@
+"""What our LightningModules share: all of training but the network itself."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch import Tensor
+
+from lm_datamodules.base import BaseDataModule
+from lm_datamodules.batches.dataset import Batch
+from lm_datamodules.documents import IGNORED
+from lm_datamodules.errors import ConfigError
+from lm_datamodules.metrics import CurriculumMetrics
+from lm_datamodules.trainer.settings import settings_of
+
+from .loss import Losses, logits_loss
+from .optimizer import adamw
+from .schedule import ModuleSchedule, data_of
+from .sharding import clip_shards
+
+CHECKPOINT_KEY = "lm_models"
+
+_SCHEDULE_SETTINGS = (
+    *("schedule", "warmup_fraction", "final_lr_fraction"),
+    *("decay_fraction", "decay_stage", "rewarm", "schedule_steps"),
+)
+
+
+class LanguageModule(LightningModule, ABC):
+    """The loss, the schedule, AdamW, clipping and the per-corpus metrics, around a subclass's `forward`.
+
+    A subclass saves the schedule's and AdamW's settings as its hyperparameters.
+    """
+
+    takes_shifted_labels = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.metrics = CurriculumMetrics()
+        # The tokenizer's name and fingerprint, its BOS and EOS, and the longest row: what sampling needs.
+        self.trained_on: dict[str, Any] = {}
+        self._tokens, self._since = 0, 0.0
+
+    @abstractmethod
+    def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        """The logits."""
+
+    @abstractmethod
+    def _vocab_size(self) -> int: ...
+
+    def configure_callbacks(self) -> list[Callback]:
+        self._schedule().attach(self.trainer)
+        kinds = StochasticWeightAveraging | WeightAveraging
+        if any(isinstance(each, kinds) for each in self.trainer.callbacks):  # type: ignore[attr-defined]
+            if isinstance(self.trainer.strategy, FSDPStrategy | ModelParallelStrategy):
+                raise ConfigError("Lightning can't average sharded weights. Drop the callback, or use DDP.")
+            self.configure_model()  # They copy the module before Lightning would have its layers built.
+        return []
+
+    def setup(self, stage: str) -> None:
+        if stage == "predict":  # It is given loaders.
+            return
+        data, size = self._data, self._vocab_size()
+        if data.batch_format == "hf":
+            raise ConfigError(f"{type(self).__name__} takes shifted labels. Leave `batch_format` unset.")
+        if size < data.vocab_size:
+            raise ConfigError(
+                f"The model's `vocab_size` is {size:,}, but the tokenizer has {data.vocab_size:,} ids. "
+                "Leave it unset, or use the tokenizer that the model was trained with."
+            )
+        self._check_tokenizer()
+        self._schedule().attach(self.trainer)  # Again, since subclasses often replace one of the two hooks.
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return adamw(self, **self._optimizer_settings())
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: torch.optim.Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        by_value, strategy = gradient_clip_algorithm == "value", self.trainer.strategy
+        sharded = isinstance(strategy, FSDPStrategy | ModelParallelStrategy)
+        if not gradient_clip_val or not (sharded or self.trainer.precision == "bf16-mixed"):
+            super().configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        elif sharded:
+            clip_shards(strategy.model or self, gradient_clip_val, by_value)
+        # Lightning refuses to clip for a fused optimizer in bfloat16 too, where nothing is scaled.
+        elif by_value:
+            self.trainer.precision_plugin.clip_grad_by_value(optimizer, gradient_clip_val)
+        else:
+            self.trainer.precision_plugin.clip_grad_by_norm(optimizer, gradient_clip_val)
+
+    def on_train_start(self) -> None:
+        self._tokens, self._since = 0, time.perf_counter()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        input_ids, position_ids, labels = _unpack(batch)
+        losses = self._losses(input_ids, position_ids, labels)
+        # Not the plain mean, which is NaN for a batch that is all padding.
+        loss = losses.total / (labels != IGNORED).sum().clamp(min=1)
+        self._tokens += labels.numel()
+        self.trained_on["context"] = max(self.trained_on.get("context", 0), labels.shape[1])
+        # Showing a figure waits for the GPU, so do it only on the steps that the logger takes.
+        every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        steps = (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0 or self.trainer.is_last_batch
+        if steps and (self.global_step == 0 or (every and (self.global_step + 1) % every == 0)):
+            self._log_training(loss, self.trainer.optimizers[0].param_groups[0]["lr"])
+        return loss
+
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        input_ids, position_ids, labels = _unpack(batch)
+        self.metrics.update(
+            None, labels, dataloader_idx, losses=self._losses(input_ids, position_ids, labels).each
+        )
+
+    def on_validation_start(self) -> None:
+        self._paused_at = time.perf_counter()
+
+    def on_validation_epoch_end(self) -> None:
+        self.metrics.log(self)
+
+    def on_validation_end(self) -> None:
+        self._since += time.perf_counter() - self._paused_at
+
+    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.validation_step(batch, batch_idx, dataloader_idx)
+
+    def on_test_epoch_end(self) -> None:
+        self.metrics.log(self)
+
+    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """The logits."""
+        logits: Tensor = self(*_unpack(batch)[:2])
+        return logits
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CHECKPOINT_KEY] = dict(self.trained_on)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.trained_on = dict(checkpoint.get(CHECKPOINT_KEY, {}))
+        if self._trainer is not None and not self.trainer.predicting:
+            self._check_tokenizer()
+
+    @property
+    def _data(self) -> BaseDataModule:
+        return data_of(self.trainer)
+
+    def _losses(self, input_ids: Tensor, position_ids: Tensor | None, labels: Tensor) -> Losses:
+        return logits_loss(self(input_ids, position_ids), labels)
+
+    def _check_settings(self) -> None:
+        rate, decay, betas = (self.hparams[key] for key in ("learning_rate", "weight_decay", "betas"))
+        if min(rate, decay) < 0 or not all(0 <= each < 1 for each in betas):
+            raise ConfigError("`learning_rate` and `weight_decay` must be 0 or more, and `betas` in [0, 1).")
+        self._schedule()
+
+    def _schedule(self) -> ModuleSchedule:
+        return ModuleSchedule(**{key: self.hparams[key] for key in _SCHEDULE_SETTINGS})
+
+    def _optimizer_settings(self) -> dict[str, Any]:
+        # A fused optimizer gets float16's gradients still scaled, so they can't be clipped.
+        scaled_and_clipped = self.trainer.precision == "16-mixed" and bool(self.trainer.gradient_clip_val)
+        return {
+            "learning_rate": self.hparams["learning_rate"],
+            "betas": tuple(self.hparams["betas"]),
+            "weight_decay": self.hparams["weight_decay"],
+            "fused": self.device.type in ("cpu", "cuda") and not scaled_and_clipped,
+        }
+
+    def _log_training(self, loss: Tensor, rate: float) -> None:
+        # With `prog_bar=True`, Lightning would read the tensor back after every later batch too.
+        self.trainer.progress_bar_metrics["train/loss"] = loss.item()
+        now = time.perf_counter()
+        speed = settings_of(self.trainer).processes * self._tokens / (now - self._since)
+        self.log_dict({"train/loss": loss, "train/lr": rate, "train/tokens_per_second": speed})
+        self._tokens, self._since = 0, now
+
+    def _check_tokenizer(self) -> None:
+        tokenizer = self._data.tokenizer
+        if self.trained_on.get("fingerprint", tokenizer.fingerprint) != tokenizer.fingerprint:
+            raise ConfigError(
+                f"The tokenizer changed: these weights were trained with "
+                f"{self.trained_on['tokenizer'] or 'a loaded object'}, which differs from "
+                f"{tokenizer.name or 'the loaded object'} as it is now. Use the same tokenizer."
+            )
+        self.trained_on |= {
+            "tokenizer": tokenizer.name,
+            "fingerprint": tokenizer.fingerprint,
+            "bos_token": tokenizer.bos_token,
+            "eos_token": tokenizer.eos_token,
+        }
+
+
+def _unpack(batch: Batch) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The inputs, their positions if any, and the labels."""
+    if isinstance(batch, dict):
+        return batch["input_ids"], batch.get("position_ids"), batch["labels"]
+    return batch[0], None, batch[1]
