@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lm_datamodules.batches.coverage import lost_in_reading, lost_in_rows
 from lm_datamodules.batches.identity import describe_changes, identity_of, outdated_stores
 from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.errors import ConfigError
@@ -13,7 +14,9 @@ _TINY_VALIDATION_SET = 100_000  # Tokens.
 
 
 def shortfalls(opened: OpenCurriculum) -> Iterator[str]:
-    """Where the data is much less than the settings suggest."""
+    """Where the data is less than the settings or the records suggest."""
+    yield from lost_in_reading(opened)
+    yield from lost_in_rows(opened)
     for name in opened.having("train"):
         corpus, splits = opened.corpora[name], opened.splits[name]
         tokens = splits["train"].stream.tokens

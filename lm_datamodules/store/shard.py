@@ -53,7 +53,7 @@ class Shard(NamedTuple):
     def data_size(self) -> int:
         return self._column_offset(len(COLUMNS)) + (self.tokens if self.masked else 0)
 
-    def column(self, folder: Path, name: str) -> ArrayFile:
+    def column(self, folder: Path | str, name: str) -> ArrayFile:
         offset = self._column_offset(COLUMNS.index(name))
         return ArrayFile(f"{folder}/{self.name}", "<u8", offset, self.documents)
 

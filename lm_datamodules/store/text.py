@@ -2,27 +2,38 @@
 
 import logging
 import math
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import closing
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
-from lm_datamodules.documents import Chat, Skipped
-from lm_datamodules.errors import SourceError
-from lm_datamodules.files.memo import digest
+from lm_datamodules.documents import Chat, Remark, Skipped
+from lm_datamodules.errors import LMDataWarning, SourceError, StoreError
+from lm_datamodules.files.memo import Memo, digest
 from lm_datamodules.sources.base import Source
 from lm_datamodules.sources.reading import parses_special_tokens, qualified_name
 from lm_datamodules.store.build import Target, build, is_ready
-from lm_datamodules.store.folders import Cache, RemoteFolder
+from lm_datamodules.store.folders import Cache, Folder, RemoteFolder
 from lm_datamodules.store.manifest import Manifest, Need, load_manifest
-from lm_datamodules.store.parts import TRAIN, VAL, Holdout, checked_documents, decide_holdout, route
+from lm_datamodules.store.outdated import READING, Inspector, is_current
+from lm_datamodules.store.parts import SAMPLED, TRAIN, VAL, Holdout, checked_documents, decide_holdout, route
 from lm_datamodules.store.piece import Encoder
 from lm_datamodules.store.reader import Store, fetch
 from lm_datamodules.store.supply import Split, SplitName, Supply, Terms
 from lm_datamodules.tokenization.parsing import ParsingTokenizer
 
 logger = logging.getLogger("lm_datamodules")
+
+
+class _Choice(NamedTuple):
+    """`fault` is what an earlier release got wrong in the usual stores. `is_kept` if they are used anyway."""
+
+    targets: dict[str, Target]
+    fault: str | None = None
+    is_kept: bool = False
 
 
 class TextSupply(Supply):
@@ -32,7 +43,22 @@ class TextSupply(Supply):
         self.source, self._cache, self.namesake = source, cache, False
 
     def prepare(self, terms: Terms, executor: Executor | None, local_copy: bool) -> None:
-        cache, targets, name = terms.cache, self._targets(terms), terms.settings.name
+        cache, name = terms.cache, terms.settings.name
+        targets, fault, is_kept = self._choose(terms, *dict.fromkeys([cache.stores, cache.mirror]))
+        if is_kept:
+            _require_whole(targets, cache.stores)
+            logger.warning(
+                "%s: going on with the tokens that the checkpoint was trained on, though an earlier release "
+                "misread %s: %s. A new run gets corrected ones",
+                *(terms.settings.label, self.source.describe(), fault),
+            )
+        elif fault and load_manifest(cache.stores / targets[TRAIN].key) is None:
+            logger.warning(
+                "%s: tokenizing %s again, because an earlier release misread it: %s. The old store stays in "
+                "%s, for the checkpoints that were trained on it",
+                terms.settings.label,
+                *(self.source.describe(), fault, cache.stores / self._targets(terms)[TRAIN].key),
+            )
         label = name if terms.split == "train" else f"{name} ({terms.split})"
         build(self.source, self._encoder(terms), terms.val_fraction, targets, cache.stores, executor, label)
         for target in targets.values():
@@ -41,13 +67,17 @@ class TextSupply(Supply):
                 fetch(folder, mirror, target.need)
         if manifest := load_manifest(cache.stores / targets[TRAIN].key):
             self._report(manifest, terms.settings.label)
+            if not is_kept and self._targets(terms)[TRAIN].key in terms.kept and is_current(manifest):
+                self._warn_if_corrected(terms, cache.stores / targets[TRAIN].key, manifest)
 
     def open(self, terms: Terms) -> dict[SplitName, Split]:
         splits: dict[SplitName, Split] = {}
-        for side, target in self._targets(terms).items():
-            store = Store(terms.cache.mirror / target.key, target.need)
-            split = terms.opened(store.stream, target.recipe, self.source.describe(), store)
-            splits["val" if side == VAL else terms.split] = split
+        targets, _, is_kept = self._choose(terms, terms.cache.mirror)
+        # An identity stands for the source and the settings, whichever folder holds their tokens.
+        for side, asked in self._targets(terms).items():
+            store = Store(terms.cache.mirror / targets[side].key, asked.need)
+            split = terms.opened(store.stream, asked.recipe, self.source.describe(), store)
+            splits["val" if side == VAL else terms.split] = replace(split, is_outdated=is_kept)
         return splits
 
     def identity(self) -> dict[str, Any]:
@@ -115,6 +145,44 @@ class TextSupply(Supply):
             ParsingTokenizer(tokenizer) if parses_special_tokens(self.source) else tokenizer, bos_id, eos_id
         )
 
+    def _choose(self, terms: Terms, *roots: Folder) -> _Choice:
+        """The stores to use. Both sides go together, so that they hold out by one rule."""
+        asked = self._targets(terms)
+        corrected = {side: replace(each, recipe=each.recipe | READING) for side, each in asked.items()}
+        keys = [target.key for target in asked.values()]
+        for root in roots:
+            folders = {side: root / target.key for side, target in asked.items()}
+            try:
+                fault = self._inspector(terms).fault_in(folders, keys)
+            except SourceError as error:
+                warnings.warn(
+                    f"{terms.settings.label}: an earlier release stored {self.source.describe()}, and may "
+                    f"have misread it. Its tokens are used unchecked, since it can't be read now: {error}",
+                    LMDataWarning,
+                    stacklevel=1,
+                )
+                return _Choice(asked)
+            if fault:
+                is_kept = not terms.kept.isdisjoint(keys)
+                return _Choice(asked if is_kept else corrected, fault, is_kept)
+        first, second = (roots[0] / each[TRAIN].key for each in (asked, corrected))
+        has_replaced_it = load_manifest(first) is None and load_manifest(second) is not None
+        return _Choice(corrected if has_replaced_it else asked)
+
+    def _inspector(self, terms: Terms) -> Inspector:
+        return Inspector(
+            self.source, self._encoder(terms), terms.val_fraction, Memo(terms.cache.local / "inputs")
+        )
+
+    def _warn_if_corrected(self, terms: Terms, folder: Folder, manifest: Manifest) -> None:
+        if self._inspector(terms).might_have_differed(folder, manifest):
+            logger.warning(
+                "%s: the checkpoint was trained on an earlier release's store of %s, which is not in this "
+                "cache. If that release misread it, the tokens or their loss masks differ from here on. For "
+                "an exact resume, point `cache_dir` at the cache that the run used",
+                *(terms.settings.label, self.source.describe()),
+            )
+
     def _targets(self, terms: Terms) -> dict[str, Target]:
         """The stores to fill, by side. Without a holdout, all of the source is on the training side."""
         settings, encoder = terms.settings, self._encoder(terms)
@@ -135,6 +203,7 @@ class TextSupply(Supply):
                 "source": self.source.describe().encode(errors="backslashreplace").decode(),
                 "tokenizer": terms.tokenizer.name,
                 "class": qualified_name(type(self.source)),
+                **READING,
             }
             return Target(recipe | rule, needs.get(of, Need()), about)
 
@@ -159,6 +228,10 @@ class TextSupply(Supply):
         if skipped := manifest.skipped:
             counts = ", ".join(f"{count:,} ({reason})" for reason, count in skipped.most_common())
             logger.warning("%s: records skipped in %s: %s", label, source.describe(), counts)
+        for text, count in manifest.remarks.items():
+            if text.startswith(Remark.MILD) and not text.startswith(SAMPLED):
+                note = text.removeprefix(Remark.MILD)
+                logger.info("%s: in %s record(s) of %s, %s", label, f"{count:,}", source.describe(), note)
         if manifest.holdout["lowest"] is not None:
             held_out = (
                 "the end of its one text" if manifest.holdout["tail"] else "one text and its duplicates"
@@ -180,6 +253,16 @@ def tell_namesakes_apart(supplies: Iterable[Supply]) -> None:
     for group in alike.values():
         for supply in group:
             supply.namesake = len({type(each.source) for each in group}) > 1
+
+
+def _require_whole(targets: dict[str, Target], stores: Folder) -> None:
+    for target in targets.values():
+        if not is_ready(stores / target.key, target.need):
+            raise StoreError(
+                f"The checkpoint was trained on {stores / target.key}, which is damaged or holds too few "
+                "tokens. An earlier release misread its source, so this one can't add to it. Restore it, or "
+                "start a new run from the checkpoint's weights with `--init_from`."
+            )
 
 
 def _template_tokens(terms: Terms) -> dict[str, str | None]:

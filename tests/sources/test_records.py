@@ -171,7 +171,8 @@ def test_assistant_only_refuses_plain_text():
     "settings",
     [
         {"filters": {"a": 3}},
-        {"filters": {"a": {"above": 3}}},
+        {"filters": {"a": {"over": 3}}},
+        {"filters": {"a": {"above": 2, "at_most": 2}}},
         {"filters": {"a": {"one_of": "en"}}},
         {"filters": {"a": {"at_least": "many"}}},
         {"filters": {"a": {"at_least": 2, "at_most": 1}}},

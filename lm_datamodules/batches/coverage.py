@@ -1,0 +1,151 @@
+"""What a corpus's records offer that doesn't reach the loss as they mean it: in reading, or in a row."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.documents import Remark
+from lm_datamodules.errors import ConfigError
+from lm_datamodules.ragged import Ints, ranges
+from lm_datamodules.store.parts import SAMPLED
+from lm_datamodules.store.supply import Split, SplitName
+from lm_datamodules.token_files.stream import TokenStream
+
+_SHOWN_REMARKS = 8
+# Masks, and tokens that have no index of documents, are read at every start, so only this far.
+_SCANNED_TOKENS = 2**26
+_GROUP_TOKENS = 2**22
+_NAMES = {"train": "training", "val": "validation", "test": "test"}
+
+logger = logging.getLogger("lm_datamodules")
+
+
+def lost_in_reading(opened: OpenCurriculum) -> Iterator[str]:
+    for name, splits in opened.splits.items():
+        for split in splits.values():
+            # A holdout's two sides come from one reading.
+            if split.store is not None and split.identity.get("side") != "val":
+                yield from (f"{opened.corpora[name].label}: {each}" for each in _remarks(split))
+
+
+def _remarks(split: Split) -> Iterator[str]:
+    assert split.store is not None
+    remarks = split.store.manifest.remarks
+    warned = [each for each in remarks.most_common() if each[0].startswith(Remark.WARNING)]
+    for text, count in warned[:_SHOWN_REMARKS]:
+        yield f"in {count:,} record(s) of {split.description}, {text.removeprefix(Remark.WARNING)}"
+    if rest := warned[_SHOWN_REMARKS:]:
+        yield f"{split.description} has {len(rest):,} rarer warnings, listed in {split.store.folder}/manifest.json."
+    sampled = Counter(
+        {text.removeprefix(SAMPLED): count for text, count in remarks.items() if text.startswith(SAMPLED)}
+    )
+    total, plain = sampled.total(), sampled.pop("", 0)
+    if total > 2 * plain:
+        yield (
+            f"{total - plain:,} of {total:,} sampled documents of {split.description} spell a special token, "
+            f"such as {sampled.most_common(1)[0][0]}, which is tokenized as plain text. If they are chats that "
+            'are already rendered, set the source\'s special_tokens="parse".'
+        )
+
+
+def lost_in_rows(opened: OpenCurriculum) -> Iterator[str]:
+    for name, of, seq_len in _row_lengths(opened):
+        corpus, stream = opened.corpora[name], opened.splits[name][of].stream
+        if corpus.packing == "whole":
+            yield from _left_out(stream, seq_len, corpus.label, of)
+        elif stream.masked:
+            yield from _cut_chats(stream, seq_len, corpus.label, of, corpus.packing == "concat")
+
+
+def _row_lengths(opened: OpenCurriculum) -> list[tuple[str, SplitName, int]]:
+    found: list[tuple[str, SplitName, int]] = [
+        (name, "train", length)
+        for stage in opened.stages.values()
+        for length in stage.seq_lens
+        for name in stage.drawn
+    ]
+    for name, splits in opened.splits.items():
+        found += [(name, of, opened.scoring[name].seq_len) for of in splits if of != "train"]
+    return list(dict.fromkeys(found))
+
+
+def _left_out(stream: TokenStream, seq_len: int, label: str, of: SplitName) -> Iterator[str]:
+    limit = min(stream.tokens, _SCANNED_TOKENS) if stream.needs_eos else stream.tokens
+    documents = long = tokens = longest = 0
+    for bounds in _document_groups(stream, limit):
+        sizes = np.diff(bounds)
+        documents, longest = documents + len(sizes), max(longest, int(sizes.max(initial=0)))
+        long, tokens = long + int((sizes > seq_len).sum()), tokens + int(sizes[sizes > seq_len].sum())
+    if long == documents and limit == stream.tokens and of != "train":
+        raise ConfigError(
+            f"{label}: none of its {documents:,} {_NAMES[of]} document(s) fits in a row of {seq_len:,} tokens, "
+            "and packing='whole' leaves out the longer ones. Raise `seq_len`, or use packing='best_fit'."
+        )
+    if long:
+        yield (
+            f"{label}: packing='whole' leaves out {long:,} of {documents:,} {_NAMES[of]} documents"
+            f"{_scope(stream, limit)} ({tokens / limit:.1%} of the tokens), which are longer than a row of "
+            f"{seq_len:,}. The longest has {longest:,} tokens."
+        )
+
+
+def _cut_chats(
+    stream: TokenStream, seq_len: int, label: str, of: SplitName, is_concat: bool
+) -> Iterator[str]:
+    limit = min(stream.tokens, _SCANNED_TOKENS)
+    groups = list(_document_groups(stream, limit))
+    starts, sizes = np.concatenate([each[:-1] for each in groups]), np.concatenate(list(map(np.diff, groups)))
+    is_masked = _targets(stream, starts, sizes) < sizes
+    is_long = is_masked & (sizes > seq_len)
+    chats = f"of {int(is_masked.sum()):,} {_NAMES[of]} chats{_scope(stream, limit)}"
+    if not is_long.any():
+        cut = is_masked & (starts // seq_len != (starts + sizes - 2) // seq_len)
+        if is_concat and cut.any() and of == "train":
+            logger.info(
+                "%s: %s %s are cut by the end of a row, so an answer may be trained on without its whole "
+                "prompt. packing='best_fit' keeps them in one piece",
+                *(label, f"{int(cut.sum()):,}", chats),
+            )
+        return
+    if is_concat:
+        rows = np.arange(0, max(1, limit - seq_len), seq_len)
+    else:
+        counts = (sizes[is_long] - 1) // seq_len
+        rows = starts[is_long].repeat(counts) + seq_len * ranges(np.zeros_like(counts), counts)
+    empty = int((_targets(stream, rows + 1, np.minimum(seq_len, stream.tokens - rows - 1)) == 0).sum())
+    yield (
+        f"{label}: {int(is_long.sum()):,} {chats} are longer than a row of {seq_len:,} tokens, so an answer may "
+        f"lack its prompt, and {empty:,} row(s) have no target. The longest has {int(sizes[is_long].max()):,} "
+        "tokens. Raise `seq_len`, or set packing='whole' to skip such chats."
+    )
+
+
+def _document_groups(stream: TokenStream, limit: int) -> Iterator[Ints]:
+    """The bounds of the documents that end by `limit`, a few at a time."""
+    start = 0
+    for group in range(0, limit, _GROUP_TOKENS):
+        stop = min(limit, group + _GROUP_TOKENS)
+        last = np.array([stop] if stop == stream.tokens else [], np.int64)
+        bounds = np.unique(np.concatenate([[start], stream.document_ends(group, stop), last]))
+        yield bounds
+        start = int(bounds[-1])
+
+
+def _targets(stream: TokenStream, starts: Ints, sizes: Ints) -> Ints:
+    """How many targets each of these rising spans holds."""
+    counts = [np.empty(0, np.int64)]
+    for group in np.split(np.arange(len(starts)), np.flatnonzero(np.diff(starts // _GROUP_TOKENS)) + 1):
+        if len(group):
+            first, stops = int(starts[group[0]]), starts[group] + sizes[group]
+            mask = stream.read_mask(first, int(stops.max()))
+            assert mask is not None
+            before = np.concatenate([np.zeros(1, np.int32), np.cumsum(mask, dtype=np.int32)])
+            counts.append(before[stops - first] - before[starts[group] - first])
+    return np.concatenate(counts)
+
+
+def _scope(stream: TokenStream, limit: int) -> str:
+    return f" in its first {limit:,} tokens" if limit < stream.tokens else ""
