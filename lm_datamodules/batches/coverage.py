@@ -10,6 +10,7 @@ from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.documents import Remark
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.ragged import Ints, ranges
+from lm_datamodules.store.manifest import MANIFEST
 from lm_datamodules.store.parts import SAMPLED
 from lm_datamodules.store.supply import Split, SplitName
 from lm_datamodules.token_files.stream import TokenStream
@@ -38,7 +39,7 @@ def _remarks(split: Split) -> Iterator[str]:
     for text, count in warned[:_SHOWN_REMARKS]:
         yield f"in {count:,} record(s) of {split.description}, {text.removeprefix(Remark.WARNING)}"
     if rest := warned[_SHOWN_REMARKS:]:
-        yield f"{split.description} has {len(rest):,} rarer warnings, listed in {split.store.folder}/manifest.json."
+        yield f"{len(rest):,} rarer warnings are listed in {split.store.folder}/{MANIFEST}."
     sampled = Counter(
         {text.removeprefix(SAMPLED): count for text, count in remarks.items() if text.startswith(SAMPLED)}
     )
@@ -46,8 +47,8 @@ def _remarks(split: Split) -> Iterator[str]:
     if total > 2 * plain:
         yield (
             f"{total - plain:,} of {total:,} sampled documents of {split.description} spell a special token, "
-            f"such as {sampled.most_common(1)[0][0]}, which is tokenized as plain text. If they are chats that "
-            'are already rendered, set the source\'s special_tokens="parse".'
+            f"such as {sampled.most_common(1)[0][0]}, which is tokenized as plain text. If they are chats "
+            'that are already rendered, set the source\'s special_tokens="parse".'
         )
 
 
@@ -81,8 +82,9 @@ def _left_out(stream: TokenStream, seq_len: int, label: str, of: SplitName) -> I
         long, tokens = long + int((sizes > seq_len).sum()), tokens + int(sizes[sizes > seq_len].sum())
     if long == documents and limit == stream.tokens and of != "train":
         raise ConfigError(
-            f"{label}: none of its {documents:,} {_NAMES[of]} document(s) fits in a row of {seq_len:,} tokens, "
-            "and packing='whole' leaves out the longer ones. Raise `seq_len`, or use packing='best_fit'."
+            f"{label}: none of its {documents:,} {_NAMES[of]} document(s) fits in a row of {seq_len:,} "
+            "tokens, and packing='whole' leaves out the longer ones. Raise `seq_len`, or use "
+            "packing='best_fit'."
         )
     if long:
         yield (
@@ -117,9 +119,9 @@ def _cut_chats(
         rows = starts[is_long].repeat(counts) + seq_len * ranges(np.zeros_like(counts), counts)
     empty = int((_targets(stream, rows + 1, np.minimum(seq_len, stream.tokens - rows - 1)) == 0).sum())
     yield (
-        f"{label}: {int(is_long.sum()):,} {chats} are longer than a row of {seq_len:,} tokens, so an answer may "
-        f"lack its prompt, and {empty:,} row(s) have no target. The longest has {int(sizes[is_long].max()):,} "
-        "tokens. Raise `seq_len`, or set packing='whole' to skip such chats."
+        f"{label}: {int(is_long.sum()):,} {chats} are longer than a row of {seq_len:,} tokens, so an "
+        f"answer may lack its prompt, and {empty:,} row(s) have no target. The longest has "
+        f"{int(sizes[is_long].max()):,} tokens. Raise `seq_len`, or set packing='whole' to skip such chats."
     )
 
 
