@@ -41,7 +41,7 @@ class LanguageModule(LightningModule, ABC):
     def __init__(self) -> None:
         super().__init__()
         self.metrics = CurriculumMetrics()
-        # The tokenizer's name and fingerprint, its BOS and EOS, and the longest row: what sampling needs.
+        # The tokenizer, its BOS and EOS, and the longest row: what sampling and export need.
         self.trained_on: dict[str, Any] = {}
         self._tokens, self._since = 0, 0.0
 
@@ -189,7 +189,9 @@ class LanguageModule(LightningModule, ABC):
                 f"{self.trained_on['tokenizer'] or 'a loaded object'}, which differs from "
                 f"{tokenizer.name or 'the loaded object'} as it is now. Use the same tokenizer."
             )
+        drawn = {name for stage in self._data.stage_settings() for name in stage.drawn}
         self.trained_on |= {
+            "add_bos": all(each.add_bos for each, _ in self._data.declared() if each.name in drawn),
             "tokenizer": tokenizer.name,
             "fingerprint": tokenizer.fingerprint,
             "bos_token": tokenizer.bos_token,

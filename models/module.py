@@ -114,6 +114,10 @@ class GPTModule(LanguageModule):
         logits: Tensor = self.gpt(input_ids, position_ids)
         return logits
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.trained_on["own_forward"] = self._has_own_forward()  # The weights don't show it to an export.
+        super().on_save_checkpoint(checkpoint)
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         if self._trainer is None:
@@ -136,10 +140,14 @@ class GPTModule(LanguageModule):
             )
 
     def _losses(self, input_ids: Tensor, position_ids: Tensor | None, labels: Tensor) -> Losses:
-        forwards = type(self).forward, getattr(type(self.gpt), "forward", None)
-        if self.gpt is None or forwards != (GPTModule.forward, GPT.forward):
-            return super()._losses(input_ids, position_ids, labels)  # A subclass has logits of its own.
+        if self.gpt is None or self._has_own_forward():
+            return super()._losses(input_ids, position_ids, labels)
         return Losses(*self.gpt(input_ids, position_ids, labels))
+
+    def _has_own_forward(self) -> bool:
+        """Whether a subclass, of this or of the GPT, works out the logits in its own way."""
+        forwards = type(self).forward, getattr(type(self.gpt), "forward", None)
+        return forwards != (GPTModule.forward, GPT.forward)
 
     def _vocab_size(self) -> int:
         if self.hparams["vocab_size"] is None:

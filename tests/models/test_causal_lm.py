@@ -25,7 +25,7 @@ def saved(folder, kind="llama", **settings):
 def test_its_loss_is_the_models_own(tmp_path, data):
     module = CausalLMModule(saved(tmp_path, initializer_range=0.5))
     scores = trainer(tmp_path, limit_val_batches=1).validate(module, data)[0]
-    batch = next(iter(data.val_dataloader()[0]))
+    batch = next(iter(data.val_dataloader()["a"]))
     whole = torch.cat([batch["input_ids"], batch["labels"][:, -1:].clamp(min=0)], 1)
     own = module.model(whole, labels=torch.cat([whole[:, :1], batch["labels"]], 1)).loss
     assert scores["val/a/loss"] == pytest.approx(own.item())
