@@ -1,8 +1,9 @@
 """A small GPT, and the LightningModules that train it or a `transformers` model on a curriculum."""
 
 from .causal_lm import CausalLMModule
+from .export import export_model
 from .gpt import GPT
 from .module import GPTModule
 from .schedule import LearningRateSchedule
 
-__all__ = ["GPT", "CausalLMModule", "GPTModule", "LearningRateSchedule"]
+__all__ = ["GPT", "CausalLMModule", "GPTModule", "LearningRateSchedule", "export_model"]

@@ -20,6 +20,7 @@ COMMANDS = {
     "report": "Draw what runs learned and forgot",
     "cache": "List, verify or remove cached stores",
     "export": "Write the tokens in another trainer's format",
+    "export-model": "Write a checkpoint as a transformers model",
     "train-tokenizer": "Train a byte-level BPE on the stages' training text",
 }
 _TRAINER_COMMANDS = ("fit", "validate", "test")

@@ -59,7 +59,7 @@ def export(
                     _check_fit(stage, split, format)
                     splits.append((stage, split))
     written, dtype = [], np.dtype(WRITTEN[format].dtype_for(vocabulary.size))
-    with _new_folder(output) as folder:
+    with new_folder(output) as folder:
         needed = sum(split.stream.tokens * dtype.itemsize for _, split in splits)
         if needed > (free := shutil.disk_usage(folder).free):
             raise StoreError(
@@ -116,7 +116,7 @@ def _writing(output: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _new_folder(output: Path) -> Iterator[Path]:
+def new_folder(output: Path) -> Iterator[Path]:
     """A hidden folder whose content ends up in `output` unless something fails."""
     with _writing(output):
         # An existing folder may be a mount point or someone's working directory, so it isn't replaced.

@@ -1,0 +1,57 @@
+"""A checkpoint's module and its tokenizer, for the commands that take no config."""
+
+import argparse
+import warnings
+from importlib import import_module
+from typing import Any
+
+from lm_datamodules.errors import ConfigError, LMDataWarning
+from lm_datamodules.files.names import redact
+from lm_datamodules.tokenization import Tokenizer, load_tokenizer
+from lm_datamodules.trainer.checkpoints import read_checkpoint
+from lm_datamodules.trainer.init_from import weights_file
+
+MODEL_PACKAGE = "lm_models"
+
+
+def checkpoint_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"lightning {command}", description=description)
+    parser.add_argument("--ckpt_path", required=True, help="A .ckpt file, or a run's folder for its last.")
+    parser.add_argument("--tokenizer", help="Needed only if it was a loaded object, or has moved.")
+    return parser
+
+
+def load_module(given: str, device: str) -> Any:
+    path, models = weights_file(given), import_module(MODEL_PACKAGE)
+    not_ours = f"{redact(path)} isn't a whole checkpoint of {MODEL_PACKAGE}.GPTModule or CausalLMModule"
+    try:
+        saved = read_checkpoint(path)
+    except (ConfigError, OSError) as error:
+        raise ConfigError(f"{not_ours}: {redact(str(error))}. Give one that is.") from None
+    if MODEL_PACKAGE not in saved:
+        raise ConfigError(f"{not_ours}. Give one that is.")
+    is_gpt = "layers" in saved.get("hyper_parameters", ())
+    kind, settings = (models.GPTModule, {"compile": False}) if is_gpt else (models.CausalLMModule, {})
+    try:
+        return kind.load_from_checkpoint(path, map_location=device, weights_only=True, **settings)
+    except (RuntimeError, KeyError, TypeError) as error:
+        raise ConfigError(f"{not_ours}: it has other weights or settings. Give one that is.") from error
+
+
+def tokenizer_of(module: Any, given: str | None) -> Tokenizer:
+    trained = module.trained_on
+    if (name := given or trained.get("tokenizer")) is None:
+        raise ConfigError(
+            "This model's tokenizer was a loaded object. Save it, and name it with --tokenizer."
+        )
+    tokenizer = load_tokenizer(name, trained.get("bos_token"), trained.get("eos_token"))
+    if given is None and tokenizer.fingerprint != trained["fingerprint"]:
+        raise ConfigError(f"{name} has changed since training. Name the right one with --tokenizer.")
+    if given is not None and tokenizer.fingerprint != trained.get("fingerprint"):
+        warnings.warn(
+            f"{name} differs from the tokenizer that this model was trained with, in its ids or its chat "
+            "template. It is used all the same.",
+            LMDataWarning,
+            stacklevel=1,
+        )
+    return tokenizer

@@ -1,0 +1,88 @@
+"""Writes any of our tokenizers as the files that `transformers` loads."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import orjson
+
+from lm_datamodules.errors import TokenizerError
+from lm_datamodules.tokenization.base import Tokenizer
+from lm_datamodules.tokenization.builtin import CHARS, ByteTokenizer, CharTokenizer
+from lm_datamodules.tokenization.chat import DEFAULT_TEMPLATE
+from lm_datamodules.tokenization.definition import Json, added_token, with_pinned_ids
+from lm_datamodules.tokenization.files import DEFINITION
+from lm_datamodules.tokenization.huggingface import HuggingFaceTokenizer
+from lm_datamodules.tokenization.tiktoken_encoding import TiktokenTokenizer
+
+_OPEN_AN_ANSWER = "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+
+
+def write_tokenizer(tokenizer: Tokenizer, folder: Path, add_bos: bool | None) -> None:
+    """With `add_bos` it puts BOS before a text, and without it adds nothing. None keeps its own habit."""
+    whole = _definition(tokenizer)
+    definition = with_pinned_ids(whole)
+    if definition["model"].get("dropout"):  # Training never used it.
+        definition["model"]["dropout"] = None
+    if add_bos is None:
+        definition["post_processor"] = whole.get("post_processor")
+    elif add_bos:
+        definition["post_processor"] = _opening_with(str(tokenizer.bos_token), tokenizer.bos_id)
+    # transformers would make an ordinary token in one of these roles special, and so change a text's ids.
+    named = {
+        role: token for role, token in tokenizer._named_tokens.items() if token in tokenizer.special_tokens
+    }
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False, **named}
+    config["model_input_names"] = ["input_ids", "attention_mask"]
+    (folder / DEFINITION).write_bytes(orjson.dumps(definition))
+    (folder / "tokenizer_config.json").write_bytes(orjson.dumps(config, option=orjson.OPT_INDENT_2))
+    template = tokenizer.chat_template or ("eos_token" in named and DEFAULT_TEMPLATE + _OPEN_AN_ANSWER)
+    if template:
+        if add_bos and "bos_token" not in template and str(tokenizer.bos_token) not in template:
+            template = "{{ bos_token }}" + template  # Nothing is added to a chat but what this writes.
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+
+
+def _definition(tokenizer: Tokenizer) -> Json:
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        return tokenizer._source.parse()
+    if isinstance(tokenizer, TiktokenTokenizer):
+        encoding = tokenizer._encoding
+        definition = _byte_pairs(encoding._mergeable_ranks, _for_oniguruma(encoding._pat_str))
+    elif isinstance(tokenizer, ByteTokenizer):
+        definition = _byte_pairs({bytes([byte]): byte for byte in range(256)}, r"\S+")
+    elif isinstance(tokenizer, CharTokenizer):
+        # With an unknown token that it lacks, another character is an error. A BPE would drop it silently.
+        vocab = {char: id_ for id_, char in enumerate(CHARS)}
+        each = {"type": "Split", "pattern": {"Regex": r"[\s\S]"}, "behavior": "Isolated", "invert": False}
+        definition = {"version": "1.0", "pre_tokenizer": each, "decoder": {"type": "Fuse"}}
+        definition["model"] = {"type": "WordLevel", "vocab": vocab, "unk_token": "[UNK]"}
+    else:
+        raise TokenizerError(f"A {type(tokenizer).__name__} can't be written as a {DEFINITION}.")
+    specials = sorted(tokenizer.special_tokens.items(), key=lambda each: each[1])
+    return definition | {"added_tokens": [added_token(*each, {"special": True}) for each in specials]}
+
+
+def _byte_pairs(ranks: Mapping[bytes, int], pattern: str) -> Json:
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    converter = TikTokenConverter(pattern=pattern)
+    converter.load_tiktoken_bpe = lambda _: ranks  # In place of reading a file.
+    definition: Json = orjson.loads(converter.converted().to_str())
+    return definition
+
+
+def _for_oniguruma(pattern: str) -> str:
+    """To the engine of `tokenizers`, `{1,3}+` repeats the count, and `$` is the end of any line."""
+    return re.sub(r"(\{\d*,\d*\})\+", r"\1", pattern).replace("+$|", r"+\z|")
+
+
+def _opening_with(token: str, id_: int) -> Json:
+    bos = {"SpecialToken": {"id": token, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [bos, first],
+        "pair": [bos, first, second],
+        "special_tokens": {token: {"id": token, "ids": [id_], "tokens": [token]}},
+    }
