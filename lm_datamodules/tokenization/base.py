@@ -145,7 +145,7 @@ class Tokenizer(ABC):
         encoded = self._encode_parts(batch)
         probes = iter(encoded[len(chats) :])
         return [
-            (ids, loss_mask(text, ids, probes) if chat.is_masked else None)
+            (ids, loss_mask(text, ids, probes, self.decode) if chat.is_masked else None)
             for chat, text, ids in zip(chats, rendered, encoded, strict=False)
         ]
 

@@ -28,12 +28,14 @@ class Framing:
         header: What comes before the text that the model must write.
         closer: What follows an answer, wherever in the chat it stands.
         call_closer: What ends a turn that calls tools.
+        call_openers: What stands between the header and a tool's name, and each shorter ending of it.
         is_open_ended: Nothing follows the last answer, so only the next turn's first token ends a turn.
     """
 
     header: str = ""
     closer: str = ""
     call_closer: str = ""
+    call_openers: tuple[str, ...] = ()
     is_open_ended: bool = False
 
 
@@ -114,14 +116,20 @@ class Dialect:
         if gap == unprompted == tail and any(atom.isalpha() for atom in gap):
             ending = []  # It ends every chat with the assistant's header, which closes nothing.
         closer = "".join(self._through_stop(ending))
-        return Framing(header, closer, self._call_closer(closer), not "".join(tail).strip())
+        opener = self._atoms(self._call, header, _TOOL) if header else []
+        openers = tuple("".join(opener[start:]) for start in range(len(opener)))
+        return Framing(header, closer, self._call_closer(closer), openers, not "".join(tail).strip())
+
+    @cached_property
+    def _call(self) -> str:
+        arguments = {"place": _ARGUMENT}
+        call = _caller(arguments if self.takes_argument_mappings else json.dumps(arguments))
+        return self._shown([_user(), call]) if self.shows_calls else ""
 
     def _call_closer(self, closer: str) -> str:
         if not self.shows_calls:
             return closer
-        arguments = {"place": _ARGUMENT}
-        call = _caller(arguments if self.takes_argument_mappings else json.dumps(arguments))
-        tail = self._atoms(self._shown([_user(), call]), _ARGUMENT)
+        tail = self._atoms(self._call, _ARGUMENT)
         if closer.strip() and closer in "".join(tail):
             return closer
         return next((atom for atom in reversed(tail) if atom.strip()), "")

@@ -4,7 +4,7 @@
 stretch that leads up to it from the last special token: a *probe*.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from lm_datamodules.errors import TokenizerError
 
 # Text, and the ids of special tokens.
 Parts = list[str | int]
+_Ids = NDArray[np.integer[Any]]
+_Decoder = Callable[[_Ids], str]
 
 
 class Place(NamedTuple):
@@ -44,9 +46,7 @@ class RenderedChat:
                 yield [*self.parts[max(index - 1, 0) : index], str(self.parts[index])[:offset]]
 
 
-def loss_mask(
-    chat: RenderedChat, ids: NDArray[np.integer[Any]], probes: Iterator[NDArray[np.integer[Any]]]
-) -> NDArray[np.uint8]:
+def loss_mask(chat: RenderedChat, ids: _Ids, probes: Iterator[_Ids], decode: _Decoder) -> NDArray[np.uint8]:
     """1 on each token that is in the loss. Takes the ids of `chat.probes()` from `probes`."""
     special_ids = chat.parts[1::2]
     landmarks = np.flatnonzero(np.isin(ids, special_ids))
@@ -58,11 +58,24 @@ def loss_mask(
     origins = [0, *landmarks.tolist()]
     mask = np.full(len(ids), chat.spans_are_left_out, np.uint8)
     for start, end in chat.spans:
-        before, through = next(probes), next(probes)
-        origin = origins[start.specials]
-        # A token that straddles the start differs from the probe's last, and so counts as the span's.
-        actual = ids[origin : origin + len(before)]
-        differing = np.flatnonzero(actual != before[: len(actual)])
-        first = origin + (differing[0] if len(differing) else len(actual))
-        mask[first : origins[end.specials] + len(through)] = not chat.spans_are_left_out
+        # A token that straddles either end counts as the span's.
+        first, _ = _reach(ids, origins[start.specials], next(probes), decode)
+        last, is_inside_a_token = _reach(ids, origins[end.specials], next(probes), decode)
+        mask[first : last + is_inside_a_token] = not chat.spans_are_left_out
     return mask
+
+
+def _reach(ids: _Ids, origin: int, probe: _Ids, decode: _Decoder) -> tuple[int, bool]:
+    """The end of the tokens that lie wholly within a probe's text, and whether some of that is left over."""
+    actual = ids[origin : origin + len(probe)]
+    differing = np.flatnonzero(actual != probe[: len(actual)])
+    if not len(differing):
+        return origin + len(actual), False
+    # What follows can change how the text is split: "\n\n" is one token at the end, and two before a word.
+    shared = max(int(differing[0]) - 1, 0)  # With the token before, as a decoder may trim its text's start.
+    text, stop = decode(probe[shared:]), origin + int(differing[0])
+    while stop < len(ids) and text.startswith(covered := decode(ids[origin + shared : stop + 1])):
+        stop += 1
+        if covered == text:
+            return stop, False
+    return stop, True

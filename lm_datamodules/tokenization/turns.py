@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from lm_datamodules.tokenization.dialect import THINK, Framing
-from lm_datamodules.tokenization.script import MARK, Passage
+from lm_datamodules.tokenization.script import MARK, THINKING_START, Passage
 
 Stretch = tuple[int, int]
 
@@ -58,7 +58,9 @@ class TurnFinder:
             found = self._text.rfind(header, self._closes[earlier - 1] if earlier else 0, opens)
             if found >= 0:
                 return found + len(header)
-        own = (THINK + passage.before, passage.before) if passage.kind == "reasoning" else (passage.before,)
+        # Some templates write no header after a tool's result.
+        openers = {"reasoning": (THINK + "\n", THINK, THINKING_START), "call": self._framing.call_openers}
+        own = [each + passage.before for each in (*openers.get(passage.kind, ()), "")]
         return opens - next((len(each) for each in own if self._text.endswith(each, 0, opens)), 0)
 
     def end(self, turn: int, is_assistant: bool) -> tuple[int, bool]:
