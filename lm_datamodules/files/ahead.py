@@ -20,7 +20,7 @@ GAP_BYTES = 1 << 20
 
 
 @dataclass
-class _Block:
+class _Fetched:
     """One request. It is held until `unread`, which leaves out its gaps, has fallen to zero."""
 
     start: int
@@ -45,8 +45,8 @@ def reading_ahead(file: RangeReader, parts: Iterable[range], first: int | None) 
         yield RangeReader(fetcher.read_at, file.size)
 
 
-def _blocks(parts: list[range], first: int | None) -> list[_Block]:
-    blocks: list[_Block] = []
+def _blocks(parts: list[range], first: int | None) -> list[_Fetched]:
+    blocks: list[_Fetched] = []
     limit = LARGE_BLOCK_BYTES if first is None else max(1, min(first, LARGE_BLOCK_BYTES // 4))
     planned = LARGE_BLOCK_BYTES if first is None else 0
     for part in parts:
@@ -59,7 +59,7 @@ def _blocks(parts: list[range], first: int | None) -> list[_Block]:
                     limit = min(max(SMALL_BLOCK_BYTES, 3 * planned), LARGE_BLOCK_BYTES)
                     if parts[-1].stop - start <= 1.75 * limit:
                         limit *= 2  # A short rest isn't worth a request of its own.
-                blocks.append(last := _Block(start, start, 0))
+                blocks.append(last := _Fetched(start, start, 0))
             last.stop = min(part.stop, last.start + limit)
             last.unread += last.stop - start
             start = last.stop
@@ -69,7 +69,7 @@ def _blocks(parts: list[range], first: int | None) -> list[_Block]:
 class _Fetcher:
     """Every request is made by the pool's one thread, so `fetch` needn't be thread-safe."""
 
-    def __init__(self, fetch: ReadAt, blocks: list[_Block], pool: Executor, used: int) -> None:
+    def __init__(self, fetch: ReadAt, blocks: list[_Fetched], pool: Executor, used: int) -> None:
         self._fetch, self._blocks, self._pool, self._used = fetch, blocks, pool, used
         self._untouched = deque(blocks)
 
@@ -100,7 +100,7 @@ class _Fetcher:
         if self._untouched and self._untouched[0].unread <= 2 * self._used:
             self._request(self._untouched[0])
 
-    def _request(self, block: _Block) -> Future[bytes]:
+    def _request(self, block: _Fetched) -> Future[bytes]:
         if block.data is None:
             block.data = self._pool.submit(self._fetch, block.start, block.stop - block.start)
         return block.data

@@ -1,13 +1,20 @@
 """Turns a list of messages into a `Chat`, or says why it is of no use."""
 
 import re
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lm_datamodules.documents import NO_DETAILS, Chat, Details, Message, Remark, Skipped
 from lm_datamodules.errors import BadRecordError
 from lm_datamodules.sources.columns import from_json, listed, plain_name
-from lm_datamodules.sources.messages import BAD_CHAT, MESSAGE_KEYS, ROLES, Draft, drafts_of, is_message
+from lm_datamodules.sources.messages import (
+    BAD_CHAT,
+    MESSAGE_KEYS,
+    ROLES,
+    Draft,
+    drafts_of,
+    has_role,
+    is_message,
+)
 from lm_datamodules.sources.tools import are_described_in, as_json
 
 EMPTY = Skipped("empty")
@@ -18,7 +25,12 @@ _REASONING_LEFT_OUT = Remark.of("the reasoning is left out. To train on it, set 
 _WEIGHTED = Remark.of(
     "a message has a weight other than 0 or 1, and is trained on with the same weight as the rest."
 )
-_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*[{\]]")
+_QUOTED = Remark.of(
+    "every message is a JSON string or list, and is trained on with its quotes and escapes. If pandas has "
+    "read a file that `datasets` saved, give the file itself as the source."
+)
+_JSON_STRING = re.compile(r'"([^"\\\n]|\\.)*+"|\[\{"type":.*\]')
+_JSON_LIST = re.compile(r'\s*\[\s*[{\]"]')
 _PRINTED_CHAT = re.compile(r"\s*\[\{'(role|from|content|value)': ")
 
 
@@ -34,16 +46,16 @@ def opens_a_chat(value: object) -> bool:
 def messages_in(value: object, column: object, is_expected: bool) -> list[Any] | None:
     """The messages that a column holds, also as JSON text, whose brackets must not be trained on.
 
-    Unless messages are expected there, text that holds other JSON is just text.
+    Unless messages are expected there, text is a chat only if it is nothing else: it may be a JSON file.
     """
     if not isinstance(value, str):
         value = listed(value)
         return value if isinstance(value, list) else [value] if is_message(value) else None
-    if not _LIST_OF_OBJECTS.match(value):
+    if not _JSON_LIST.match(value):
         return None
     if isinstance(items := from_json(value), list):
-        return items if is_expected or (items and is_message(items[0])) else None
-    if is_expected or (_PRINTED_CHAT.match(value) and re.search(r"'(role|from)': '", value)):
+        return items if is_expected or _are_turns(items) else None
+    if is_expected and not value.lstrip("[ \t\n").startswith('"'):
         raise BadRecordError(
             f"column {str(column)!r} holds a printed list, not JSON: {value!r:.60}. "
             "Write it with json.dumps.",
@@ -52,17 +64,39 @@ def messages_in(value: object, column: object, is_expected: bool) -> list[Any] |
     return None
 
 
-def drafted(items: Iterable[object]) -> list[Draft]:
-    """Reasoning, text and calls that come as items of their own are one turn of the assistant."""
+def is_printed_chat(value: object) -> bool:
+    """As pandas writes a list of messages into a CSV file."""
+    return isinstance(value, str) and bool(
+        _PRINTED_CHAT.match(value) and re.search(r"'(role|from)': '", value)
+    )
+
+
+def _are_turns(items: list[Any]) -> bool:
+    if not items or not has_role(items[0]):
+        return False
+    try:
+        return all(draft.role in ROLES.values() for draft in drafted(items))
+    except BadRecordError:
+        return False
+
+
+def drafted(items: list[Any], alternating: bool = False) -> list[Draft]:
+    """Reasoning, text and calls that come as items of their own are one turn of the assistant.
+
+    With `alternating`, a list of bare strings is the user's and the assistant's turns.
+    """
+    # `datasets` and Spark may keep each message as JSON text.
+    items = [each if is_message(each := from_json(item)) else item for item in items]
+    if alternating and len(items) > 1 and all(isinstance(item, str) for item in items):
+        return [Draft("assistant" if number % 2 else "user", text) for number, text in enumerate(items)]
     drafts: list[Draft] = []
     for number, item in enumerate(items, 1):
-        # `datasets` and Spark may keep each message as JSON text.
-        item = parsed if isinstance(item, str) and isinstance(parsed := from_json(item), Mapping) else item
-        for draft in drafts_of(item, number):
+        for draft in drafts_of(from_json(item), number):
             if drafts and _carries_on(drafts[-1], draft):
                 drafts[-1].reasoning += draft.reasoning
                 drafts[-1].text += draft.text
                 drafts[-1].calls += draft.calls
+                drafts[-1].remarks += draft.remarks
             else:
                 drafts.append(draft)
     return drafts
@@ -99,6 +133,9 @@ def finished(
         remarks.append(_REASONING_LEFT_OUT)
     if any(draft.weight not in (0, 1) for draft in drafts):
         remarks.append(_WEIGHTED)
+    remarks += dict.fromkeys(remark for draft in drafts for remark in draft.remarks)
+    if len(drafts) > 1 and all(_JSON_STRING.fullmatch(draft.text) for draft in drafts):
+        remarks.append(_QUOTED)
     messages = tuple(
         Message(each.role, each.text, each.reasoning or None if _shows(each, include_reasoning) else None)
         for each in drafts

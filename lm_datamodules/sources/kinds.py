@@ -13,7 +13,7 @@ import orjson
 from lm_datamodules.errors import LMDataError, LMDataWarning, SourceError, list_some
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.files.names import format_by_name, is_web, normalized, shown
-from lm_datamodules.sources.layouts import Reading, RecordLayout
+from lm_datamodules.sources.layouts import RecordLayout, RecordSettings
 from lm_datamodules.token_files.fetching import Servers
 from lm_datamodules.token_files.finding import expand, names_tokens
 from lm_datamodules.token_files.formats import SUFFIXES
@@ -121,4 +121,4 @@ def _holds_settings(location: str) -> bool:
 
 
 def _has_text(record: dict[str, Any]) -> bool:
-    return RecordLayout(list(record), Reading()).is_known
+    return RecordLayout(list(record), RecordSettings()).is_known

@@ -1,44 +1,44 @@
 """What a record's columns mean: which hold the text, a chat, a prompt or its answer, and which are lost."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lm_datamodules.documents import Chat, LongText, Remark, Skipped
 from lm_datamodules.errors import BadRecordError, list_some, printable
-from lm_datamodules.sources.chats import EMPTY, drafted, finished, messages_in
+from lm_datamodules.sources.chats import EMPTY, drafted, finished, is_printed_chat, messages_in
 from lm_datamodules.sources.columns import Field, fields_called, from_json, is_blank, listed, plain_name
-from lm_datamodules.sources.messages import BAD_CHAT, Draft, is_message
-from lm_datamodules.sources.tools import as_json, parse_tools
+from lm_datamodules.sources.leftovers import is_label, left_out, task_columns, unanswered
+from lm_datamodules.sources.messages import Draft, is_message
+from lm_datamodules.sources.tools import as_json, calls_in, parse_tools
 
 # In each, the first that isn't empty is used.
 TEXT_COLUMNS = ("messages", "text", "content", "conversations", "conversation")
 _PROMPTS = ("instruction", "question", "query", "problem", "prompt", "input", "inputs", "user", "human")
-_ANSWERS = ("completion", "output", "response", "chosen", "chosen_messages", "chosen_response", "solution")
-_ANSWERS_TOO = ("answer", "targets", "target", "assistant")
-_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
-_TOOLS = ("tools", "functions")
+_ANSWERS = (
+    *("chosen", "chosen_messages", "chosen_response", "preferred_output", "completion", "output", "response"),
+    *("solution", "answer", "answers", "ideal", "targets", "target", "assistant"),
+)
+_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+_TOOLS = ("tools", "functions", "available_tools")
 _REASONINGS = ("reasoning", "reasoning_content", "thinking", "complex_cot", "cot", "rationale")
+_ONLY_NOTED = ("developer", "chat_template_kwargs")
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _INPUTS = ("input", "context")  # Each follows the prompt.
 _WHOLE = ("chosen", "chosen_messages")  # These may hold the prompt too.
+# A string in these is text, even if it spells messages: a task may be about a chat in JSON.
+_PROSE = frozenset({*_PROMPTS, *_INPUTS, *_ANSWERS} - {"prompt", "completion", *_WHOLE})
 _MEDIA = re.compile(r"image|audio|video|embedding|pixel")
-_METADATA = re.compile(
-    r"(^|_)(u?u?id|ids|idx|index|url|source|dataset|category|type|task|topic|subject|domain|level|split"
-    r"|lang|language|licen[cs]e|model|generator|name|date|time|timestamp|hash|meta|metadata|rejected|tags?)($|_)"
-)
-_DISLIKED = Remark.of(
-    "its `label` is false, which marks a bad answer, but it is trained on like the rest. To leave such "
-    "records out, set filters to {label: {equals: true}}."
-)
+_EMPTY_PROMPT = Skipped("empty prompt")
 
 Content = str | LongText | Chat | Skipped
 
 
 @dataclass(frozen=True)
-class Reading:
+class RecordSettings:
     """The settings that decide what a record's columns become."""
 
     text_column: str | None = None
@@ -54,9 +54,9 @@ class Reading:
 
 
 class RecordLayout:
-    """For the records that have these `columns`. With `minds_label`, a false `label` gets a remark."""
+    """For the records that have these `columns`. A false label gets a remark, unless it is `filtered` on."""
 
-    def __init__(self, columns: Sequence[Any], reading: Reading, minds_label: bool = False) -> None:
+    def __init__(self, columns: Sequence[Any], reading: RecordSettings, filtered: Iterable[str] = ()) -> None:
         def known(*names: str | None) -> list[Field]:
             return [field for name in filter(None, names) for field in fields_called(columns, name)]
 
@@ -70,21 +70,21 @@ class RecordLayout:
             return [field for field in known(*names) if field not in named]
 
         self._prompts = [] if reading.text_column else others(*_PROMPTS)
-        self._answers = (
-            known(reading.answer_column) if reading.answer_column else others(*_ANSWERS, *_ANSWERS_TOO)
-        )
+        if reading.answer_column and not reading.text_column:
+            self._prompts += others(*_CHAT_COLUMNS)
+        self._answers = known(reading.answer_column) if reading.answer_column else others(*_ANSWERS)
         self._inputs, self._history = others(*_INPUTS), others("history")
         self._systems, self._tools, self._reasonings = (
             others(*_SYSTEMS),
             others(*_TOOLS),
             others(*_REASONINGS),
         )
-        self._labels = known("label") if minds_label else []
+        self._labels = known(*(name for name in ("label", "kto_tag") if not fields_called(filtered, name)))
         self._whole = [] if reading.is_named else known(*_WHOLE)
         has_prompt = all(named_prompts) if reading.prompt_columns else self._prompts
         self._is_instruction = bool(has_prompt and self._answers) and not reading.text_column
         self._offered = [*self._prompts, *self._inputs, *self._answers, *self._history, *self._systems]
-        self._offered += [*self._tools, *self._reasonings, *self.texts]
+        self._offered += [*self._tools, *self._reasonings, *self.texts, *others(*_ONLY_NOTED)]
         # The usual record: one column of plain text, and nothing to look at beside it.
         is_simple = len(self.texts) == 1 and (reading.is_named or len(self._offered) == 1)
         is_simple = is_simple and not (self.texts[0].within or reading.assistant_only)
@@ -99,7 +99,7 @@ class RecordLayout:
         if not self.is_known and self._reading.is_named:
             return list(self._columns)
         used = {field.column for field in (*self._offered, *self._named_prompts, *self._labels)}
-        if self.texts or self._reading.is_named:
+        if self.texts or self._reading.prompt_columns:
             return [column for column in self._columns if column in used]
         return [column for column in self._columns if column in used or not _MEDIA.search(plain_name(column))]
 
@@ -108,18 +108,35 @@ class RecordLayout:
         for field in self.texts or ([] if self._is_instruction else self._whole):
             if is_blank(value := _decoded(field, record)):
                 continue
-            if (items := messages_in(value, field, plain_name(field) in _CHAT_COLUMNS)) is not None:
-                if items:
-                    return self._chat(record, drafted(items), [field], remarks)
-            elif isinstance(value, str | LongText):
+            is_expected = plain_name(field) in _CHAT_COLUMNS
+            if (items := messages_in(value, field, is_expected)) is None:
+                if not isinstance(value, str | LongText):
+                    raise _not_text(field, value)
                 return self._text(record, value, field, remarks)
-            else:
-                raise _not_text(field, value)
+            if field.within and (inner := self._inner(record, field, remarks)) is not None:
+                return inner
+            if isinstance(value, str) and plain_name(field) in ("text", "content"):
+                remarks.append(
+                    Remark.of(f"{str(field)!r} holds messages as JSON, read as a chat.", mild=True)
+                )
+            if items:
+                drafts = drafted(items, alternating=is_expected or self._reading.assistant_only)
+                return self._chat(record, drafts, [field], remarks)
         if self._is_instruction:
             return self._instruction(record, remarks)
         if self.is_known:
             return EMPTY
         return self._lone_chat(record, remarks)
+
+    def _inner(self, record: Mapping[Any, Any], field: Field, remarks: list[Remark]) -> Content | None:
+        """A nested chat, with the system prompt and the tools that stand beside it."""
+        path, _, name = field.within.rpartition(".")
+        if not isinstance(holder := from_json(Field(field.column, path).of(record)), Mapping):
+            return None
+        merged = {**record, **holder}
+        layout = RecordLayout(list(merged), replace(self._reading, text_column=name))
+        layout._labels = self._labels
+        return layout.content(merged, remarks)
 
     def _text(
         self, record: Mapping[Any, Any], text: str | LongText, field: Field, remarks: list[Remark]
@@ -134,57 +151,72 @@ class RecordLayout:
                 "their own, set prompt_columns and answer_column.",
                 "not a chat",
             )
-        others = [each for each in self._offered if each != field and not _is_label(each, record)]
-        self._note_left_out(record, others, [text] if isinstance(text, str) else [], remarks)
+        if is_printed_chat(text):
+            advice = (
+                "holds a printed list of messages, which is trained on as text. Write it with json.dumps."
+            )
+            remarks.append(Remark.of(printable(f"{str(field)!r} {advice}")))
+        if not self._reading.is_named:
+            others = [each for each in self._offered if each != field and not is_label(each, record)]
+            remarks += left_out(record, others, [text] if isinstance(text, str) else [])
         return text
 
     def _instruction(self, record: Mapping[Any, Any], remarks: list[Remark], *used: Field) -> Content:
         fields = self._named_prompts
         if not fields and (first := _first(self._prompts, record)[0]):
             fields = [first, *(field for field in self._inputs if field != first)]
+        values = {field: value for field in fields if not is_blank(value := _decoded(field, record))}
         drafts, texts = list[Draft](), list[str]()
-        for field in fields:
-            if not is_blank(value := _decoded(field, record)):
-                items = messages_in(value, field, False)
-                if items is not None and all(map(is_message, items)):
-                    drafts += drafted(items)
-                else:
-                    texts.append(_written(field, value))
+        for field, value in values.items():
+            if isinstance(value, Mapping) and "messages" in value:  # OpenAI's preference data
+                record, value = {**record, **value}, value["messages"]
+            if (items := _messages(field, value)) is not None:
+                drafts += drafted(items)
+            else:
+                texts.append(_written(field, value))
+        if self._reading.assistant_only and plain_name(next(iter(values), "")) not in _CHAT_COLUMNS:
+            drafts = [replace(draft, weight=0) if draft.role == "assistant" else draft for draft in drafts]
         answer_field, answer = _first(self._answers, record)
         is_plain = (
-            [plain_name(field) for field in (*fields, answer_field)] == ["prompt", "completion"]
+            plain_name(answer_field) == "completion"
+            and "prompt" in map(plain_name, (*self._prompts, *self._named_prompts))
+            and set(map(plain_name, values)) <= {"prompt"}
             and not drafts
             and isinstance(answer, str)
-            and messages_in(answer, answer_field, False) is None
+            and _messages(answer_field, answer) is None
         )
-        if texts:
-            drafts = [
-                *_earlier_turns(*_first(self._history, record)),
-                *drafts,
-                Draft("user", "\n\n".join(texts)),
-            ]
-        return self._chat(record, drafts, [*used, *fields, *self._history], remarks, is_plain, answered=True)
+        history, earlier = _first(self._history, record)
+        before = _earlier_turns(earlier)
+        opening = drafts[:1] if drafts and drafts[0].role == "system" else []
+        drafts = [*opening, *before, *drafts[len(opening) :]]
+        drafts += [Draft("user", "\n\n".join(texts))] if texts or is_plain else []
+        taken = [*used, *filter(None, [history] if before else []), *fields]
+        return self._chat(record, drafts, taken, remarks, is_plain, answered=True)
 
     def _lone_chat(self, record: Mapping[Any, Any], remarks: list[Remark]) -> Content:
         """A record whose one list of messages has a name that we don't know."""
         chats = {
             field: items
             for field in map(Field, () if self._reading.is_named else self._columns)
-            if (items := messages_in(field.of(record), field, False)) and is_message(from_json(items[0]))
+            if field not in (*self._systems, *self._history)
+            and (items := messages_in(field.of(record), field, False))
+            and is_message(from_json(items[0]))
         }
         if len(chats) == 1:
             [(field, items)] = chats.items()
-            return self._chat(record, drafted(items), [field], remarks)
+            return self._chat(record, drafted(items), [field], remarks, is_guess=True)
         reading = self._reading
         wanted = [
             *(reading.prompt_columns or ()),
             *filter(None, [reading.answer_column, reading.text_column]),
         ]
+        printed = [column for column, value in record.items() if is_printed_chat(value)]
         raise BadRecordError(
             f"no text column (looked for {list_some(wanted or TEXT_COLUMNS)}"
             f"{'' if wanted else ', and for the usual names of a prompt and its answer'}). The columns are "
             f"{list_some(self._columns)}: name one with text_column, or a prompt and its answer with "
-            "prompt_columns and answer_column.",
+            "prompt_columns and answer_column."
+            + (f" {printed[0]!r} holds a printed list: write it with json.dumps." if printed else ""),
             "no text column",
         )
 
@@ -196,24 +228,24 @@ class RecordLayout:
         remarks: list[Remark],
         is_plain: bool = False,
         answered: bool = False,
+        is_guess: bool = False,
     ) -> Content:
         """`drafts` with the record's system prompt, tools and answer. If `answered`, it must have one."""
+        reading, tools = self._reading, self._tools_of(record, remarks)
         answers = [field for field in self._answers if field not in used]
         if answers and (answered or (drafts and drafts[-1].role != "assistant")):
             field, value = _first(answers, record)
-            drafts = _with_answer(drafts, field, value) if field or answered else drafts
+            answer = _answer(field, value, tools) if field or answered else []
+            if _holds_its_prompt(answer, drafts):
+                drafts, used = [each for each in drafts if each.role == "system" != answer[0].role], []
+            drafts, used = drafts + answer, [*used, *filter(None, [field])]
             thinker, thought = _first(self._reasonings, record)
-            used = [*used, *filter(None, [field])]
-            if thinker and isinstance(thought, str) and not drafts[-1].reasoning and not is_plain:
+            if thinker and isinstance(thought, str) and answer and not (drafts[-1].reasoning or is_plain):
                 drafts[-1].reasoning, used = thought, [*used, thinker]
         field, system = _first(self._systems, record)
         if field and drafts and drafts[0].role not in ("system", "developer"):
-            items = messages_in(system, field, False)
-            opening = drafted(items) if items and is_message(items[0]) else None
-            drafts = [*(opening or drafted([{"role": "system", "content": system}])), *drafts]
-            used = [*used, field]
-        tools = parse_tools(_first(self._tools, record)[1])
-        reading = self._reading
+            with suppress(BadRecordError):  # Then it is named among the columns that are left out.
+                drafts, used = [*_system_turns(system), *drafts], [*used, field]
         chat = finished(
             drafts,
             tools,
@@ -222,63 +254,95 @@ class RecordLayout:
             assistant_only=reading.assistant_only,
             plain=is_plain and len(drafts) == 2 and not tools,
         )
-        # A column of text beside a chat is often the same chat, rendered.
-        last = drafts[-1].text.strip() if drafts else ""
-        rendered = [each for each in self.texts if each not in used and last in str(each.of(record))]
-        others = [
-            field
-            for field in (*self._offered, *(_prose(record) if answered else ()))
-            if field not in (*used, *rendered, *self._tools) and not _is_label(field, record)
-        ]
-        self._note_left_out(
-            record, others, [each for draft in drafts for each in (draft.text, draft.reasoning)], remarks
-        )
-        if any(plain_name(field.of(record)) == "false" for field in self._labels):
-            remarks.append(_DISLIKED)
+        roles = {draft.role for draft in drafts}
+        if isinstance(chat, Skipped) or (answered and roles <= {"system", "assistant"}):
+            return chat if isinstance(chat, Skipped) else _EMPTY_PROMPT
+        if roles <= {"system", "developer", "user"}:
+            remarks.append(unanswered(record, used))
+        elif not (reading.text_column or reading.prompt_columns):
+            remarks += self._left_out(
+                record, drafts, used, task_columns(record) if answered or is_guess else ()
+            )
+        remarks += [_disliked(each) for each in self._labels if plain_name(each.of(record)) in ("false", "0")]
         return chat
 
-    def _note_left_out(
-        self, record: Mapping[Any, Any], fields: list[Field], kept: list[str], remarks: list[Remark]
-    ) -> None:
-        if self._reading.is_named:
-            return
-        whole, joined = set(kept), "\0".join(kept) if fields else ""
-        lost = [
-            str(field)
-            for field in dict.fromkeys(fields)
-            if not all(text in whole or text in joined for text in _texts(field.of(record)))
+    def _tools_of(self, record: Mapping[Any, Any], remarks: list[Remark]) -> list[Any]:
+        field, value = _first(self._tools or [Field("tools")] * ("tools" in record), record)
+        try:
+            return parse_tools(value)
+        except BadRecordError:
+            remarks.append(Remark.of(f"{str(field)!r} is left out, since it isn't a JSON list of objects."))
+            return []
+
+    def _left_out(
+        self, record: Mapping[Any, Any], drafts: list[Draft], used: list[Field], more: Iterable[Field]
+    ) -> list[Remark]:
+        # A column of text beside a chat is often the same chat, rendered.
+        last = drafts[-1].text.strip()
+        rendered = [each for each in self.texts if each not in used and last in str(each.of(record))]
+        passed_over = _ANSWERS if self._reading.answer_column else ()
+        others = [
+            field
+            for field in (*self._offered, *more)
+            if field not in (*used, *rendered, *self._tools)
+            and plain_name(field) not in (*passed_over, "tools")
+            and (field in self._systems or not is_label(field, record))
         ]
-        if lost:
-            remarks.append(
-                Remark.of(
-                    printable(f"the text in {list_some(lost, 8)} is left out. ")
-                    + "Say which columns to train on: with prompt_columns and answer_column, or text_column."
-                )
-            )
+        return left_out(record, others, [each for draft in drafts for each in (draft.text, draft.reasoning)])
 
 
-def _with_answer(drafts: list[Draft], field: Field | None, value: object) -> list[Draft]:
-    if field is None:
-        return [*drafts, Draft("assistant")]
+def _messages(field: Field | None, value: object) -> list[Any] | None:
+    """Those that a prompt or an answer is made of, if it is."""
+    if isinstance(value, str) and plain_name(field) in _PROSE:
+        return None
     items = messages_in(value, field, False)
-    if items is None or not all(map(is_message, items)):
-        return [*drafts, Draft("assistant", _written(field, value))]
-    answer = drafted(items)
-    asked = {draft.text.strip() for draft in answer if draft.role == "user"}
-    repeats_prompt = not drafts or drafts[-1].text.strip() in asked or plain_name(field) in _WHOLE
-    if not (asked and repeats_prompt):
-        return drafts + answer
-    return [*(draft for draft in drafts if draft.role == "system" != answer[0].role), *answer]
+    return items if items and all(is_message(from_json(item)) for item in items) else None
 
 
-def _earlier_turns(field: Field | None, history: object) -> list[Draft]:
-    """Alpaca's `history`: messages, or pairs of a question and its answer."""
-    items = [] if field is None else listed(from_json(history))
-    if not isinstance(items, list):
-        raise BadRecordError(f"column {str(field)!r} holds {history!r:.60}, not a list of turns.", BAD_CHAT)
-    return drafted(
+def _answer(field: Field | None, value: object, tools: list[Any]) -> list[Draft]:
+    if field is None:
+        return [Draft("assistant")]
+    if (items := _messages(field, value)) is not None:
+        return drafted(items)
+    offered = {each["function"].get("name") for each in tools if isinstance(each.get("function"), Mapping)}
+    if offered and (calls := calls_in(value)) and all(call.name in offered for call in calls):
+        return [Draft("assistant", calls=calls)]
+    if isinstance(items := listed(value), list) and len(items) == 1:
+        value = items[0]
+    return [Draft("assistant", _written(field, value))]
+
+
+def _holds_its_prompt(answer: list[Draft], prompt: list[Draft]) -> bool:
+    """An answer that opens with a question can't follow one."""
+    first = next((draft.role for draft in answer if draft.role != "system"), None)
+    if first != "user" or not prompt:
+        return False
+    return prompt[-1].role == "user" or {each.text for each in prompt} <= {each.text for each in answer}
+
+
+def _system_turns(value: object) -> list[Draft]:
+    items = messages_in(value, "system", False)
+    if items and is_message(items[0]):
+        return [replace(each, role="system") if len(items) == 1 else each for each in drafted(items)]
+    if isinstance(value, Mapping) and not value.keys() & {"parts", "text"}:
+        raise BadRecordError("not a system prompt")
+    return drafted([{"role": "system", "content": value}])
+
+
+def _earlier_turns(history: object) -> list[Draft]:
+    """Alpaca's `history`: messages, or pairs of a question and its answer. Anything else gives none."""
+    items = listed(from_json(history))
+    turns = [
         {"user": item[0], "assistant": item[1]} if isinstance(item, list) and len(item) == 2 else item
-        for item in map(listed, items)
+        for item in map(listed, items if isinstance(items, list) else ())
+    ]
+    return drafted(turns) if all(map(is_message, turns)) else []
+
+
+def _disliked(field: Field) -> Remark:
+    return Remark.of(
+        f"its `{field}` is false or 0, which marks a bad answer, but it is trained on like the rest. To "
+        f"leave such records out, set filters to {{{field}: {{one_of: [true, 1]}}}}."
     )
 
 
@@ -308,29 +372,3 @@ def _not_text(field: Field, value: object) -> BadRecordError:
         "A name with dots, such as `answers.text.0`, reaches into it.",
         "not text",
     )
-
-
-def _is_label(field: Field, record: Mapping[Any, Any]) -> bool:
-    """Beside a text, one word under these names is more likely its author or its class."""
-    return plain_name(field) in ("user", "target") and len(str(field.of(record)).split(maxsplit=1)) < 2
-
-
-def _prose(record: Mapping[Any, Any]) -> Iterator[Field]:
-    """The columns that look like part of the task: some words, or the choices of a question."""
-    for column, value in record.items():
-        name = plain_name(column)
-        has_words = isinstance(value, str) and len(value.split(maxsplit=2)) > 2
-        if (has_words or name in ("choices", "options")) and not _METADATA.search(name):
-            yield Field(column)
-
-
-def _texts(value: object) -> Iterator[str]:
-    """The texts in a value, apart from its messages' roles."""
-    value = listed(from_json(value))
-    if isinstance(value, str):
-        yield from filter(None, [value.strip()])
-    elif isinstance(value, Mapping):
-        labels = ("role", "from", "type") if is_message(value) or "type" in value else ()
-        yield from (text for key, item in value.items() if key not in labels for text in _texts(item))
-    elif isinstance(value, list):
-        yield from (text for item in value for text in _texts(item))

@@ -1,11 +1,12 @@
 """One message of a record, in any usual spelling: its role, text, reasoning, calls and weight."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lm_datamodules.documents import Call
-from lm_datamodules.errors import BadRecordError
+from lm_datamodules.documents import Call, Remark
+from lm_datamodules.errors import BadRecordError, printable
 from lm_datamodules.sources.columns import is_blank, is_null, listed, plain_name
 from lm_datamodules.sources.tools import as_json, calls_in, parse_tools
 
@@ -20,33 +21,33 @@ ROLES = {
 }
 _ROLE_KEYS = ("role", "from", "speaker", "author")
 _TEXT_KEYS = ("content", "value", "text", "parts", "message")
-_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
-_CALL_KEYS = ("tool_calls", "function_call", "function_calls")
+_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking", "thought")
+_CALL_KEYS = ("tool_calls", "toolcalls", "tool_call", "function_call", "function_calls")
 # A question and its answer in one item.
 _PAIRS = (("human", "assistant"), ("user", "assistant"), ("input", "output"), ("user", "bot"))
-_WEIGHT_KEYS = ("weight", "loss_weight")
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")
 _TRAINED_KEYS = ("train", "training", "trainable", "loss")
 _MASKED_KEYS = ("mask", "masked")
+_SPAN_KEYS = ("train_detail", "training_detail")
 _FLAGS = {"true": 1, "false": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
 # All that a message may have, for telling one from a row of a table.
 MESSAGE_KEYS = frozenset(
-    (
-        "role",
-        "from",
-        "content",
-        "value",
-        "name",
-        "tool_call_id",
-        "tool_calls",
-        *_REASONING_KEYS,
-        *_WEIGHT_KEYS,
-    )
+    ("role", "from", "content", "value", "name", "tool_call_id", "refusal", *_REASONING_KEYS, *_CALL_KEYS)
+) | {*_WEIGHT_KEYS, *_TRAINED_KEYS, *_MASKED_KEYS, *_SPAN_KEYS}
+_KNOWN_KEYS = MESSAGE_KEYS | {"tools", "functions", "call_id"}
+# Most other fields of a message are metadata.
+_OFFERS_TEXT = re.compile(r"tool(?!_?(call|use)_?id)|function|think|thought|reasoning|rationale|replies")
+_MARKED_IN_PART = Remark.of(
+    "only part of a message is marked as not for training, but all of it is trained on. Mark whole messages."
 )
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("reasoning", "thinking", "reasoning_text", "summary_text")
 _CALL_PARTS = ("tool_use", "tool_call", "function_call")
 _RESULT_PARTS = ("tool_result", "tool_response", "function_call_output")
+_PART_TYPES = frozenset((*_TEXT_PARTS, *_REASONING_PARTS, *_CALL_PARTS, *_RESULT_PARTS))
+_MEDIA_PART = re.compile(r"image|audio|video|file|document|inline_?data|redacted")
+_UNTYPED_PART_KEYS = {"functioncall", "function_call", "functionresponse", "function_response", "parts"}
 BAD_CHAT = "bad chat"
 
 
@@ -62,15 +63,28 @@ class Draft:
     name: str | None = None
     weight: float = 1
     tools: list[Any] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
 
 
 def is_message(value: object) -> bool:
     """Whether it has a role that we know and some text, or is a question with its answer."""
-    if not isinstance(value, Mapping):
-        return False
+    return has_role(value) or bool(_pair(_lowered(value)))
+
+
+def has_role(value: object) -> bool:
     fields = _lowered(value)
-    has_role = plain_name(_first(fields, _ROLE_KEYS)) in ROLES
-    return (has_role and any(key in fields for key in (*_TEXT_KEYS, *_CALL_KEYS))) or bool(_pair(fields))
+    is_known = plain_name(_first(fields, _ROLE_KEYS)) in ROLES
+    return is_known and any(key in fields for key in (*_TEXT_KEYS, *_CALL_KEYS))
+
+
+def is_part(value: object) -> bool:
+    """Whether it is a part of a message's content, and not data that the message holds."""
+    fields = {key: each for key, each in _lowered(value).items() if each is not None}
+    if isinstance(kind := fields.get("type"), str):
+        return kind in _PART_TYPES or bool(_MEDIA_PART.search(kind))
+    extras = fields.keys() - {"text", "thought", "thoughtsignature", "cache_control", *MESSAGE_KEYS}
+    is_text = "text" in fields and not extras
+    return is_text or bool(fields.keys() & _UNTYPED_PART_KEYS) or any(map(_MEDIA_PART.match, extras))
 
 
 def drafts_of(item: object, number: int) -> Iterator[Draft]:
@@ -105,10 +119,22 @@ def _message(fields: dict[str, Any], role: str, number: int) -> Iterator[Draft]:
     draft = Draft("assistant" if role == _CALLER else role, weight=_weight(fields, number))
     draft.call_id, draft.name = (_label(fields.get(key)) for key in ("tool_call_id", "name"))
     draft.tools = parse_tools(_first(fields, ("tools", "functions")))
+    for key in fields.keys() - _KNOWN_KEYS:
+        if (
+            _OFFERS_TEXT.search(key)
+            and isinstance(listed(fields[key]), str | list | dict)
+            and not is_blank(fields[key])
+        ):
+            draft.remarks.append(
+                Remark.of(printable(f"a message's {key!r:.60} is left out. Move it into its content."))
+            )
+    spans = [span for key in _SPAN_KEYS if isinstance(each := listed(fields.get(key)), list) for span in each]
+    if draft.weight and not all(_weight(_lowered(span), number) for span in spans):
+        draft.remarks.append(_MARKED_IN_PART)
     if role == _CALLER and (calls := calls_in(content)):
         draft.calls, content = calls, None
     if draft.role == "assistant":
-        thought = next((fields[key] for key in _REASONING_KEYS if not is_blank(fields.get(key))), None)
+        thought = next((fields[key] for key in _REASONING_KEYS if _has_text(fields.get(key))), None)
         draft.reasoning = _all_text(thought, number)
         if fields.get("channel") == "analysis":
             draft.reasoning, content = draft.reasoning + _all_text(content, number), None
@@ -134,8 +160,16 @@ def _filled(draft: Draft, content: object, number: int, ending: str = "") -> Ite
     elif isinstance(content, int | float) and not is_null(content):
         draft.text = as_json(content)
     elif not is_null(content):
-        for part in content if isinstance(content, list) else [content]:
+        parts = content if isinstance(content, list) else [content]
+        if parts and all(isinstance(part, Mapping) and not is_part(part) for part in parts):
+            draft.text, parts = as_json(content), []  # A structured answer.
+        for part in parts:
             results += _add_part(draft, part, number)
+        weights = {bool(_weight(_lowered(part), number)) for part in parts}
+        if weights == {False}:
+            draft.weight = 0
+        elif draft.weight and False in weights:
+            draft.remarks.append(_MARKED_IN_PART)
     draft.text += "\n" * bool(draft.text and ending) + ending
     yield from results
     if not results or draft.text or draft.calls:
@@ -194,7 +228,7 @@ def _weight(fields: dict[str, Any], number: int) -> float:
             return weight
         if weight in (0, 1):
             return 1 - weight if key in _MASKED_KEYS else weight
-        if key in _WEIGHT_KEYS:
+        if key in _WEIGHT_KEYS and key != "loss_scale":  # That may also name a strategy.
             raise BadRecordError(f"message {number} has the {key} {value!r:.60}, not 0 or 1.", BAD_CHAT)
     return 1
 
@@ -210,6 +244,10 @@ def _lowered(item: object) -> dict[str, Any]:
 def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
     """Arrow fills in a null for each spelling that another message uses."""
     return next((fields[key] for key in keys if not is_null(fields.get(key))), None)
+
+
+def _has_text(value: object) -> bool:
+    return not isinstance(value, bool) and not is_blank(value)
 
 
 def _label(value: object) -> str | None:

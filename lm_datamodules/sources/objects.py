@@ -186,7 +186,11 @@ class DatasetSource(Source):
         dataset = self.dataset
         if not is_dataset(dataset, "Dataset"):
             try:
-                yield from map(without_padding, dataset.with_format(None))
+                if "Json(" in repr(dataset.features):  # As Arrow, for the reason below.
+                    for batch in dataset.with_format("arrow").iter(256):
+                        yield from as_written(batch)
+                else:
+                    yield from map(without_padding, dataset.with_format(None))
             finally:
                 # A half-read Parquet stream that lives until exit aborts the interpreter (arrow#45214).
                 gc.collect()

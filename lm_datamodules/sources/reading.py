@@ -13,7 +13,7 @@ from lm_datamodules.documents import PieceReader
 from lm_datamodules.errors import BadRecordError, ConfigError
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.sources.filters import Filters
-from lm_datamodules.sources.layouts import Reading
+from lm_datamodules.sources.layouts import RecordSettings
 from lm_datamodules.sources.records import (
     CappedReader,
     DocumentReader,
@@ -183,7 +183,7 @@ class Readable(ABC):
 
     def _selection(self) -> Selection:
         columns = self.text_column, self._prompt_columns, self._answer_column
-        reading = Reading(*columns, self.include_reasoning, self.assistant_only)
+        reading = RecordSettings(*columns, self.include_reasoning, self.assistant_only)
         return Selection(reading, self.filters, self.on_error)
 
     def _named_columns(self) -> list[Any]:

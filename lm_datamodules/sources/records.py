@@ -11,7 +11,7 @@ from lm_datamodules.documents import Document, PieceReader, Remark, Skipped
 from lm_datamodules.errors import BadRecordError, list_some, printable
 from lm_datamodules.sources.columns import Field, fields_called
 from lm_datamodules.sources.filters import Filters, holds
-from lm_datamodules.sources.layouts import Reading, RecordLayout
+from lm_datamodules.sources.layouts import RecordLayout, RecordSettings
 
 # (value, origin, line). The value is a text, a mapping of columns, a list of messages or None. A record
 # that can't be parsed is a BadRecordError, yielded instead of raised so that reading can go on.
@@ -44,7 +44,7 @@ def located(error: BadRecordError, origin: str, line: int) -> BadRecordError:
 class Selection:
     """The settings that decide what one record becomes."""
 
-    reading: Reading
+    reading: RecordSettings
     filters: Filters | None
     on_error: str
 
@@ -97,7 +97,7 @@ class Selection:
                     yield Document(content, origin, line)
 
     def _layout(self, columns: Sequence[Any]) -> RecordLayout:
-        return RecordLayout(columns, self.reading, minds_label=not fields_called(self.filters or (), "label"))
+        return RecordLayout(columns, self.reading, list(self.filters or ()))
 
     def _conditions(self, columns: tuple[Any, ...]) -> "_Conditions":
         conditions = []

@@ -36,7 +36,7 @@ def _call(item: object) -> Call | None:
 
 def parse_tools(value: object) -> list[Any]:
     """The tools on offer, each as `{"type": "function", "function": {...}}`, which templates expect."""
-    if is_blank(value) or value == "null":
+    if is_blank(value) or (isinstance(value, str) and value.lower() in ("null", "none")):
         return []
     items = listed(from_json(value))
     tools = list(_tools(items if isinstance(items, list) else [items]))

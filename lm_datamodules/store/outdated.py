@@ -28,8 +28,8 @@ from lm_datamodules.store.shard import SHARD_SUFFIX, Shard, read_footer
 READING = {"reading": 2}
 
 # A large store is looked over at the starts of evenly spread shards.
-_SCREENED_TOKENS, _SCREENED_SHARDS, _SCREENED_FILES = 2**27, 256, 256
-_OPENING_TOKENS = 64
+_SCREENED_TOKENS, _SCREENED_SHARDS = 2**27, 256
+_OPENING_TOKENS = 16
 _CORRECTED_FORMAT = re.compile(r"(\.|'format': ')(csv|tsv|warc|wet|wat)\b", re.IGNORECASE)
 _CORRECTED_OPENING = re.compile(r"\s*(WARC/|\[\s*\{)")
 _CHATS_AT_ONCE = 512
@@ -87,7 +87,9 @@ class Inspector:
         template, specials = tokenizer.chat_template, tokenizer.special_tokens
         if self.encoder.eos_id is None and template and not any(token in template for token in specials):
             return True  # Nothing would tell a chat from a text.
-        reasons = {reason for each in shards for reason in each.shard.skipped} - {"empty"}
+        reasons = {reason for each in shards for reason in each.shard.skipped}
+        if sum(each.shard.tokens for each in shards) > _SCREENED_TOKENS:
+            reasons.discard("empty")  # Most large corpora have some, and few of those are instructions.
         if (
             any(each.shard.masked for each in shards)
             or any(not reason.startswith((Remark.WARNING, Remark.MILD)) for reason in reasons)
@@ -119,8 +121,10 @@ class Inspector:
         starts += has_bos
         if controls.any():
             return False
-        firsts = np.unique(stored.column("origin")[: len(starts)], return_index=True)[1][:_SCREENED_FILES]
-        openings = (tokenizer.decode(tokens[start : start + _OPENING_TOKENS]) for start in starts[firsts])
+        firsts = tokens[starts := starts[starts < len(tokens)]]
+        likely = [id_ for id_ in np.unique(firsts) if tokenizer.decode([id_]).lstrip()[:1] in "[W"]
+        starts = starts[np.isin(firsts, likely)]
+        openings = (tokenizer.decode(tokens[start : start + _OPENING_TOKENS]) for start in starts)
         return not any(map(_CORRECTED_OPENING.match, openings))
 
     def _compare(self, shards: "list[_Stored]", manifest: Manifest | None) -> None:
@@ -134,9 +138,9 @@ class Inspector:
         for each in shards:
             pieces[each.shard.piece].append(each)
         for piece, stored in pieces.items():
-            self._compare_piece(readers[piece], holdout, [_Comparison(each, self.encoder) for each in stored])
+            self._compare_piece(readers[piece], holdout, [_ShardCheck(each, self.encoder) for each in stored])
 
-    def _compare_piece(self, reader: PieceReader, holdout: Holdout, waiting: "list[_Comparison]") -> None:
+    def _compare_piece(self, reader: PieceReader, holdout: Holdout, waiting: "list[_ShardCheck]") -> None:
         tokenizer = self.encoder.tokenizer
         with closing(checked_documents(reader, tokenizer, self.source.on_error == "skip")) as documents:
             for item in route(documents, holdout, tokenizer):
@@ -190,7 +194,7 @@ class _Stored:
         )
 
 
-class _Comparison:
+class _ShardCheck:
     """Takes all the parts of one side of a piece, and raises where those of its shard differ."""
 
     def __init__(self, stored: _Stored, encoder: Encoder) -> None:

@@ -78,7 +78,7 @@ class ChatTemplate:
             )
         marked, marks = self._find_marks(script, text)
         remarks = [*script.remarks, *_losses(script, text, marked, marks)]
-        finder = TurnFinder(text, script.passages, marks, self._dialect.framing, self._stop)
+        finder = TurnFinder(text, script.excerpts, marks, self._dialect.framing, self._stop)
         stretches: dict[int, Stretch] = {}
         for number, (message, details) in enumerate(script.turns):
             is_assistant = message.role == "assistant"
@@ -140,23 +140,23 @@ def render_plain(chat: Chat, specials: Specials) -> RenderedChat:
 def _losses(script: Script, text: str, marked: Container[str], marks: Marks) -> Iterator[Remark]:
     """What the template has dropped of a message. It raises if that is all of one, or a call."""
     answers = [number for number, (message, _) in enumerate(script.turns) if message.role == "assistant"]
-    for number, passage in enumerate(script.passages):
-        message, details = script.turns[passage.turn]
+    for number, excerpt in enumerate(script.excerpts):
+        message, details = script.turns[excerpt.turn]
         if message.role not in marked:
-            if passage.text not in text:
+            if excerpt.text not in text:
                 yield _REWRITTEN
         elif (number in marks.opens) != (number in marks.closes):
             yield _REWRITTEN
-        elif number in marks.opens or not passage.text:
+        elif number in marks.opens or not excerpt.text:
             continue
-        elif passage.kind == "reasoning":
-            yield _LAST_REASONING if passage.turn == answers[-1] else _EARLIER_REASONING
-        elif passage.kind == "text" and details.calls:
+        elif excerpt.kind == "reasoning":
+            yield _LAST_REASONING if excerpt.turn == answers[-1] else _EARLIER_REASONING
+        elif excerpt.kind == "text" and details.calls:
             yield _BESIDE_CALLS
         else:
-            what = "a tool call of message" if passage.kind == "call" else "message"
+            what = "a tool call of message" if excerpt.kind == "call" else "message"
             raise BadRecordError(
-                f"The chat template drops {what} {passage.turn + 1}, whose role is "
+                f"The chat template drops {what} {excerpt.turn + 1}, whose role is "
                 f"{printable(message.role)!r:.60}. Give it a role or a place that the template knows, or use "
                 "a tokenizer with another template.",
                 "message dropped by the chat template",
@@ -166,7 +166,7 @@ def _losses(script: Script, text: str, marked: Container[str], marks: Marks) -> 
 def _is_found(script: Script, turn: int, marked: Container[str], marks: Marks) -> bool:
     """Whether each piece of a message that the template kept has both of its marks."""
     return script.turns[turn][0].role in marked and all(
-        (number in marks.opens) == (number in marks.closes) for number in script.passages_of[turn]
+        (number in marks.opens) == (number in marks.closes) for number in script.excerpts_of[turn]
     )
 
 

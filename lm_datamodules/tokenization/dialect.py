@@ -85,6 +85,11 @@ class Dialect:
         return _TOOL in self._shown([_user(), _assistant()], tools=[tool])
 
     @cached_property
+    def tags_results(self) -> bool:
+        turns = [_user(), _assistant(), {"role": "tool", "content": _HIDDEN}]
+        return "<tool_response>" in self._shown(turns).partition(_ANSWERED)[2]
+
+    @cached_property
     def takes_argument_mappings(self) -> bool:
         shown = self._shown([_user(), _caller({"place": _ARGUMENT})])
         return _TOOL in shown and _ARGUMENT in shown

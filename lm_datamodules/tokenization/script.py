@@ -17,7 +17,7 @@ from lm_datamodules.tokenization.specials import KEY, Specials
 THINKING_START, THINKING_END = "<|thinking|>", "<|/thinking|>"
 REFUSED = "refused by the chat template"
 
-# Group 1 is the number of a passage, or "-" for a `{% generation %}` block. Group 2 is "(" where it opens.
+# Group 1 is the number of an excerpt, or "-" for a `{% generation %}` block. Group 2 is "(" where it opens.
 MARK = re.compile(rf"#{KEY}:(\d+|-)([()])")
 GENERATION_MARKS = (f"#{KEY}:-(", f"#{KEY}:-)")
 
@@ -37,7 +37,7 @@ _NO_TOOLS = Remark.of(
 Kind = Literal["text", "reasoning", "call"]
 
 
-class Passage(NamedTuple):
+class Excerpt(NamedTuple):
     """A piece of the text of message number `turn`. A template may trim the white space around it."""
 
     turn: int
@@ -59,8 +59,8 @@ class Script:
         self._dialect, self._specials, self._thinks_in_tags = dialect, specials, thinks_in_tags
         self.turns = list(chat.turns())
         self.remarks: list[Remark] = []
-        self.passages: list[Passage] = []
-        self.passages_of: list[list[int]] = []  # Their numbers, by turn.
+        self.excerpts: list[Excerpt] = []
+        self.excerpts_of: list[list[int]] = []  # Their numbers, by turn.
         self._marked: Container[str] = ()
         self._calls_as_text = any(each.calls for each in chat.details) and not dialect.shows_calls
         if self._calls_as_text and not is_ours:
@@ -74,8 +74,8 @@ class Script:
                 self.remarks.append(_NO_TOOLS)
 
     def messages(self, marked: Container[str] = ()) -> list[Turn]:
-        """With marks in the messages of the roles in `marked`. It fills `passages` anew."""
-        self.passages, self.passages_of, self._marked = [], [[] for _ in self.turns], marked
+        """With marks in the messages of the roles in `marked`. It fills `excerpts` anew."""
+        self.excerpts, self.excerpts_of, self._marked = [], [[] for _ in self.turns], marked
         turns = [self._turn(number, *each) for number, each in enumerate(self.turns)]
         if self._listed_tools and turns[0]["role"] in ("system", "developer"):
             turns[0]["content"] += "\n\n" + self._listed_tools
@@ -89,10 +89,10 @@ class Script:
             role = "system"
         turn: Turn = {"role": hide(role), "content": ""}
         if message.reasoning is not None:
-            turn |= self._reasoning(self._passage(number, "reasoning", message.reasoning))
+            turn |= self._reasoning(self._excerpt(number, "reasoning", message.reasoning))
         turn["content"] += self._content(number, message, details)
         if details.calls and self._calls_as_text:
-            calls = [self._passage(number, "call", _as_text(call)) for call in details.calls]
+            calls = [self._excerpt(number, "call", _as_text(call)) for call in details.calls]
             turn["content"] += "\n" * bool(message.content) + "\n".join(calls)
         elif details.calls:
             turn["tool_calls"] = [self._call(number, call) for call in details.calls]
@@ -112,18 +112,21 @@ class Script:
     def _content(self, number: int, message: Message, details: Details) -> str:
         content = message.content
         if message.role != "assistant":
+            result = _RESULT.fullmatch(content.strip())
+            if result and message.role == "tool" and self._dialect.tags_results:  # Or they would be doubled.
+                return self._excerpt(number, "text", result[2].strip("\n"))
             if result := _RESULT.fullmatch(content):
                 hide = self._specials.hide
-                return hide(result[1]) + self._passage(number, "text", result[2]) + hide(result[3])
-            return self._passage(number, "text", content)
+                return hide(result[1]) + self._excerpt(number, "text", result[2]) + hide(result[3])
+            return self._excerpt(number, "text", content)
         if END_THINK in content and (thought := _THOUGHT.fullmatch(content)):
             # Templates look for these tags, so they stay visible even where they are special tokens.
             opening = thought[1] or ""
-            reasoning = self._passage(number, "reasoning", thought[2])
+            reasoning = self._excerpt(number, "reasoning", thought[2])
             closing = END_THINK if opening or self._thinks_in_tags else self._specials.hide(END_THINK)
-            return opening + reasoning + closing + self._passage(number, "text", thought[3])
+            return opening + reasoning + closing + self._excerpt(number, "text", thought[3])
         # An empty answer is marked too, since its turn's end is in the loss.
-        return self._passage(number, "text", content, even_empty=not details.calls and not message.reasoning)
+        return self._excerpt(number, "text", content, even_empty=not details.calls and not message.reasoning)
 
     def _call(self, number: int, call: Call) -> Turn:
         arguments, dialect = _parsed(call.arguments), self._dialect
@@ -139,21 +142,21 @@ class Script:
                 REFUSED,
             )
         function = {
-            "name": self._passage(number, "call", call.name),
+            "name": self._excerpt(number, "call", call.name),
             "arguments": self._specials.hide_within(arguments),
         }
         named = {} if call.id is None else {"id": self._specials.hide(call.id)}
         return {**named, "type": "function", "function": function}
 
-    def _passage(self, turn: int, kind: Kind, text: str, even_empty: bool = False) -> str:
+    def _excerpt(self, turn: int, kind: Kind, text: str, even_empty: bool = False) -> str:
         text = self._specials.hide(text)
         core = text.strip()
         if not core and not even_empty:
             return text
         before = text[: len(text) - len(text.lstrip())]
-        after, number = text[len(before) + len(core) :], len(self.passages)
-        self.passages.append(Passage(turn, kind, before, core, after))
-        self.passages_of[turn].append(number)
+        after, number = text[len(before) + len(core) :], len(self.excerpts)
+        self.excerpts.append(Excerpt(turn, kind, before, core, after))
+        self.excerpts_of[turn].append(number)
         if self.turns[turn][0].role not in self._marked:
             return text
         return f"{before}#{KEY}:{number}({core}#{KEY}:{number}){after}"

@@ -6,13 +6,13 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from lm_datamodules.tokenization.dialect import THINK, Framing
-from lm_datamodules.tokenization.script import MARK, THINKING_START, Passage
+from lm_datamodules.tokenization.script import MARK, THINKING_START, Excerpt
 
 Stretch = tuple[int, int]
 
 
 class Marks(NamedTuple):
-    """Where each passage first opens and closes in the unmarked text, and the `{% generation %}` blocks."""
+    """Where each excerpt first opens and closes in the unmarked text, and the `{% generation %}` blocks."""
 
     opens: dict[int, int]
     closes: dict[int, int]
@@ -40,19 +40,19 @@ class TurnFinder:
     """`stop` matches white space and then one control token. `shown` has the turns that left a mark."""
 
     def __init__(
-        self, text: str, passages: list[Passage], marks: Marks, framing: Framing, stop: re.Pattern[str]
+        self, text: str, excerpts: list[Excerpt], marks: Marks, framing: Framing, stop: re.Pattern[str]
     ) -> None:
         self._text, self._framing, self._stop = text, framing, stop
-        self.shown: dict[int, list[tuple[int, int, Passage]]] = defaultdict(list)
-        for number, passage in enumerate(passages):
+        self.shown: dict[int, list[tuple[int, int, Excerpt]]] = defaultdict(list)
+        for number, excerpt in enumerate(excerpts):
             if number in marks.opens and number in marks.closes:
-                self.shown[passage.turn].append((marks.opens[number], marks.closes[number], passage))
+                self.shown[excerpt.turn].append((marks.opens[number], marks.closes[number], excerpt))
         for found in self.shown.values():
             found.sort()
         self._opens, self._closes = sorted(marks.opens.values()), sorted(marks.closes.values())
 
     def start(self, turn: int, is_assistant: bool) -> int:
-        opens, _, passage = self.shown[turn][0]
+        opens, _, excerpt = self.shown[turn][0]
         header, earlier = self._framing.header, bisect_left(self._closes, opens)
         if is_assistant and header:
             found = self._text.rfind(header, self._closes[earlier - 1] if earlier else 0, opens)
@@ -60,22 +60,22 @@ class TurnFinder:
                 return found + len(header)
         # Some templates write no header after a tool's result.
         openers = {"reasoning": (THINK + "\n", THINK, THINKING_START), "call": self._framing.call_openers}
-        own = [each + passage.before for each in (*openers.get(passage.kind, ()), "")]
+        own = [each + excerpt.before for each in (*openers.get(excerpt.kind, ()), "")]
         return opens - next((len(each) for each in own if self._text.endswith(each, 0, opens)), 0)
 
     def end(self, turn: int, is_assistant: bool) -> tuple[int, bool]:
         """Where the turn ends, and whether it ends in something at which generation could stop."""
         text, framing = self._text, self._framing
-        _, closes, passage = self.shown[turn][-1]
+        _, closes, excerpt = self.shown[turn][-1]
         later = bisect_left(self._opens, closes + 1)
         limit = self._opens[later] if later < len(self._opens) else len(text)
         closer = framing.closer
-        if passage.kind == "call" and (closer := framing.call_closer):
+        if excerpt.kind == "call" and (closer := framing.call_closer):
             # Arguments follow the name, and may hold any text but a control token.
             search = text.find if self._stop.fullmatch(closer) else text.rfind
             found = search(closer, closes, limit)
-        elif text.startswith(passage.after + closer, closes):
-            found = closes + len(passage.after)
+        elif text.startswith(excerpt.after + closer, closes):
+            found = closes + len(excerpt.after)
         else:
             found = text.find(closer, closes, limit) if is_assistant else -1
         end = closes if found < 0 else found + len(closer)

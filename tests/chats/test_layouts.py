@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import datasets
 import pyarrow
@@ -188,3 +189,93 @@ def test_source_code_is_not_taken_for_splits(tmp_path):
     for name in ("train.py", "eval.py", "test.py"):
         write(tmp_path / name, f"print('{name}')\n")
     assert len(texts(FileSource(tmp_path / "*.py", format="text"))) == 3
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"input": [user("Q?")], "ideal": ["A."]},
+        {
+            "input": {"messages": [user("Q?")]},
+            "preferred_output": [assistant("A.")],
+            "non_preferred_output": "x y z",
+        },
+        {"conversations": ["Q?", "A."]},
+        {"messages": [user("Q?"), assistant("A.", finish_reason="stop")], "tools": "none"},
+    ],
+)
+def test_more_layouts_need_no_options(train, record):
+    assert train([record], assistant_only=True)[:3] == (ASKED, "A.<|im_end|>", [])
+
+
+@pytest.mark.parametrize(
+    "text", ['[{"input": "1 2", "output": "3"}]', json.dumps([user("Q?"), {"id": 1}]), '["a", "b"]']
+)
+def test_json_that_is_not_a_chat_stays_text(train, text):
+    assert train([{"content": text}])[:3] == (text + "<|eos|>", None, [])
+
+
+def test_an_instruction_may_be_about_a_chat(train):
+    quoted = json.dumps([user("Hi"), assistant("Ho")])
+    record = {"instruction": "Count.", "input": quoted, "output": quoted}
+    assert train([record]).text == chatml("user", f"Count.\n\n{quoted}", "assistant", quoted)
+
+
+def test_a_prompt_of_several_turns_is_kept_and_not_scored(train):
+    prompt, answer = [user("a"), assistant("b"), user("on")], [assistant("c"), user("on"), assistant("d")]
+    got = train([{"prompt": prompt, "chosen": answer}], assistant_only=True)
+    assert got.text == train([prompt + answer]).text
+    assert got.loss == "c<|im_end|>d<|im_end|>"
+
+
+def test_a_missing_prompt_is_skipped_unless_it_is_a_completions(train, caplog):
+    records = [{"instruction": None, "output": "A."}, {"prompt": "", "context": "", "completion": "Text."}]
+    assert train(records).text == "Text.<|eos|>"
+    assert "1 (empty prompt)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("record", "said"),
+    [
+        ({"context": [user("Q?")], "response1": "A."}, "no answer.*'response1'"),
+        ({"question": "Q?", "A": "Moth", "B": "Wasp", "answer": "A"}, "'B' is left out"),
+        ({"question": "Q?", "passage": "山羊吃干草而鹅吃青草和种子", "answer": "A."}, "'passage'"),
+        ({"question": "Q?", "source_text": "Goats eat hay.", "answer": "A."}, "'source_text'"),
+        ({"question": "Q?", "history": "Patient smokes", "answer": "A."}, "'history'"),
+        ({"prompt": "Other?", "chosen": [user("Q?"), assistant("A.")]}, "'prompt'"),
+        ({"messages": [user("Q?"), assistant("A.")], "tools": ["search"]}, "'tools' is left out"),
+        ({"messages": [user("Q?"), assistant("A.")], "system": {"os": "linux"}}, "'system' is left out"),
+        ({"messages": [user("Q?"), assistant("A.")], "kto_tag": False}, "`kto_tag` is false"),
+        ({"messages": [user("Q?"), assistant("A.", reasoning_details=["Hm."])]}, "'reasoning_details'"),
+        ({"messages": [user("Q?"), assistant("A.", train_detail=[{"train": False}])]}, "only part of"),
+        ({"messages": [user('"Q?"'), assistant('"A.\\n"')]}, "quotes and escapes"),
+        ({"text": str([user("Q?"), assistant("A.")])}, "printed list"),
+    ],
+)
+def test_what_cannot_be_used_gets_a_warning(train, record, said):
+    [warning] = train([record]).warnings
+    assert re.search(said, warning)
+
+
+def test_an_author_beside_a_text_gets_no_warning(train):
+    records = [{"text": "Hi.", "user": name, "system": "linux"} for name in ("Goose Girl", {"name": "x"})]
+    assert not train(records).warnings
+
+
+def test_a_nested_chat_keeps_its_system_prompt(train):
+    record = {"body": {"system": "S", "messages": [user("Q?"), assistant("A.")]}}
+    assert train([record], text_column="body.messages").text == chatml("system", "S") + ASKED
+    turns = [{"role": role, "parts": [{"text": text}]} for role, text in (("user", "Q?"), ("model", "A."))]
+    gemini = {"systemInstruction": {"role": "user", "parts": [{"text": "S"}]}, "contents": turns}
+    assert train([gemini]).text == chatml("system", "S") + ASKED
+
+
+def test_answers_in_json_survive_datasets(train, tmp_path):
+    answers = ['[{"text":"Oban","type":"LOC"}]', '{"text":"hello","lang":"en"}', "1.50"]
+    records = [{"messages": [user([{"type": "text", "text": "Q?"}]), assistant(each)]} for each in answers]
+    path = write(tmp_path / "in.jsonl", "".join(json.dumps(record) + "\n" for record in records))
+    saved = tmp_path / "out.parquet"
+    datasets.Dataset.from_json(str(path), cache_dir=str(tmp_path / "datasets")).to_parquet(saved)
+    streamed = datasets.IterableDataset.from_parquet(str(saved), cache_dir=str(tmp_path / "datasets"))
+    assert train(saved) == train(DatasetSource(streamed)) == train(records)
+    assert '{"a": 1}' in train([[user("Q?"), assistant({"a": 1})]]).text

@@ -68,7 +68,8 @@ def test_tools_that_the_template_ignores_get_a_warning(train):
 
 
 @pytest.mark.parametrize(
-    "mark", [{"weight": 0}, {"weight": "0"}, {"train": False}, {"loss": False}, {"mask": True}]
+    "mark",
+    [{"weight": 0}, {"weight": "0"}, {"train": False}, {"loss": False}, {"mask": True}, {"loss_scale": 0}],
 )
 def test_a_turn_that_is_not_for_training_is_outside_the_loss(train, mark):
     record = {"messages": [user("Legs?"), assistant("Six.", **mark), user("Sure?"), assistant("Eight.")]}
@@ -160,3 +161,17 @@ def test_ids_and_masks_equal_those_of_transformers(tmp_path, template):
         )
         assert ids == theirs["input_ids"]
         assert stream.read_mask(0, stream.tokens).tolist() == theirs["assistant_masks"]
+
+
+def test_an_answer_that_calls_an_offered_tool_is_a_call(train):
+    record = {"query": "Q?", "answers": json.dumps([CALL]), "tools": json.dumps([{"name": "tide"}])}
+    assert (
+        train([record], UNTAGGED, assistant_only=True).loss == '<call>tide{"port": "Oban"}</call><|im_end|>'
+    )
+
+
+def test_a_results_tags_are_not_doubled(train):
+    tagged = "{{ '<tool_response>' + m.content + '</tool_response>' if m.role == 'tool' else m.content }}"
+    chat = [user("a"), assistant("b"), {"role": "tool", "content": "<tool_response>\n14\n</tool_response>"}]
+    got = train([chat], "{% for m in messages %}" + tagged + "<|eos|>{% endfor %}")
+    assert got.text.endswith("<|eos|><tool_response>14</tool_response><|eos|>")

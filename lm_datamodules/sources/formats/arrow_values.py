@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from lm_datamodules.sources.messages import is_part
 from lm_datamodules.sources.tools import TOOL_KEYS
 
 Restorer = Callable[[Any], Any]
@@ -65,7 +66,5 @@ def _parsed(text: str) -> Any:
 
 def _text_or_parts(text: str) -> Any:
     value = _parsed(text)
-    are_parts = isinstance(value, list) and all(
-        isinstance(part, dict) and part.keys() & {"type", "text", "role", "from"} for part in value
-    )
+    are_parts = isinstance(value, list) and all(map(is_part, value))
     return value if value is None or isinstance(value, str) or (are_parts and value) else text
