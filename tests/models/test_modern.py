@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from lightning.pytorch.strategies import ModelParallelStrategy
 from lm_models import GPT
 from lm_models.muon import Muon
 
@@ -75,11 +74,13 @@ def test_two_ranks_learn_what_one_does_and_resume(tmp_path, data):
 
 
 @pytest.mark.slow
-def test_a_strategy_that_splits_matrices_is_refused(tmp_path, data):
-    fitter = trainer(tmp_path, strategy=ModelParallelStrategy(1, 1), devices=1)
-    with pytest.raises(LMDataError, match="Muon needs each matrix whole, and ModelParallelStrategy"):
-        fitter.fit(tiny_gpt(**MODERN), data)
-    assert not torch.distributed.is_initialized()
+def test_a_strategy_that_splits_matrices_is_refused():
+    # In a process of its own, since a strategy leaves its variables in the environment.
+    command = ("-m", "lm_datamodules", "fit", "--config=demo", "--config=modern", "--trainer.logger=false")
+    strategy = "{class_path: lightning.pytorch.strategies.ModelParallelStrategy}"
+    sharded = (f"--trainer.strategy={strategy}", "--trainer.accelerator=cpu", "--trainer.devices=1")
+    output = run_python(*command, *sharded, succeeds=False, env={"MASTER_PORT": str(free_port())})
+    assert "error: Muon needs each matrix whole, and ModelParallelStrategy" in output
 
 
 @pytest.mark.parametrize("change", [{"optimizer": "muon"}, {"architecture": "modern"}], ids=str)
