@@ -3,7 +3,7 @@
 import sys
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import cached_property, partial
@@ -32,10 +32,12 @@ from lm_datamodules.tokenization import Tokenizer, load_tokenizer
 from lm_datamodules.trainer import internals
 from lm_datamodules.trainer.callback import CurriculumCallback
 from lm_datamodules.trainer.checkpoints import data_behind
+from lm_datamodules.trainer.pilot import Pilot
+from lm_datamodules.trainer.plain_loop import PlainPilot
 from lm_datamodules.trainer.ranks import is_distributed, on_every_rank
 from lm_datamodules.trainer.settings import check_callbacks, settings_of
 from lm_datamodules.trainer.shutdown import close_group_at_exit
-from lm_datamodules.values import check_count
+from lm_datamodules.values import Share, check_count
 
 _ONE_IMPORT_STYLE = (
     "Import the Trainer and the LightningModule from `lightning.pytorch`, which has the same API."
@@ -53,6 +55,7 @@ class BaseDataModule(LightningDataModule, ABC):
         self._prepare_error: Exception | None = None
         self._checkpoint: str | None = None  # The one that the running Trainer is about to load.
         self._own_share: RunSettings | None = None  # As a plain loop has named it.
+        self._pilot: Pilot | PlainPilot | None = None
 
     def __iter__(self) -> NoReturn:
         """`pytorch_lightning` doesn't know this for a DataModule, and takes it for a loader."""
@@ -140,6 +143,38 @@ class BaseDataModule(LightningDataModule, ABC):
         """The loss that each set's forgetting is measured from, where there is one yet."""
         return self._latest.baselines().all
 
+    @property
+    def corpus_names(self) -> list[str]:
+        """What `corpus_ids` index: the declared corpora, and then the stages that have a source."""
+        return [settings.name for settings, _ in self.declared()]
+
+    def set_mix(self, mix: Mapping[str, Share], *, reason: str | None = None) -> None:
+        """From the next step on, the stage has these shares, written as its `mix` would be.
+
+        Every rank must make the same call. `reason` goes into the log, in place of the caller's name.
+        """
+        self._steer("set_mix", reason, mix)
+
+    def end_stage(self, *, reason: str | None = None) -> None:
+        """End the stage after the present step. It is validated, and its unread text stays unread."""
+        self._steer("end_stage", reason)
+
+    def skip(self, steps: int, *, reason: str | None = None) -> None:
+        """Pass over the rows of the next so many optimizer steps. The run gets that much shorter."""
+        check_count("steps", steps, least=0)
+        self._steer("skip", reason, int(steps))
+
+    def _steer(self, call: str, reason: str | None, *arguments: Any) -> None:
+        if (trainer := self._running_trainer) is not None and trainer.state.fn != TrainerFn.FITTING:
+            return  # A fit's callbacks also run in `validate` and `test`, which have no next step.
+        if self._pilot is None:
+            raise LMDataError(
+                "There is no run to steer. Call this on the DataModule that the Trainer is fitting, which is "
+                '`trainer.datamodule`, or in a plain loop after setup("fit").'
+            )
+        reason = f"called by {sys._getframe(2).f_code.co_qualname}" if reason is None else str(reason)
+        getattr(self._pilot, call)(*arguments, reason=reason)
+
     def tokens_per_byte(self, split: SplitName = "val") -> dict[str, float]:
         """Each validation or test set's tokens per byte of text, in the order of the loaders."""
         opened = self.opened
@@ -154,7 +189,7 @@ class BaseDataModule(LightningDataModule, ABC):
             refresh: Look again at what remote sources hold now.
         """
         try:
-            self._prepare(executor, refresh)
+            self._prepare(executor, refresh, self._loading)
         except Exception as error:
             if self._running_trainer is None or not is_distributed():
                 raise
@@ -180,7 +215,7 @@ class BaseDataModule(LightningDataModule, ABC):
             error, self._prepare_error = self._prepare_error, None
             if error is not None:
                 raise error
-            corpora.extend(self._corpora(cache))
+            corpora.extend(self._corpora(cache, self._loading))
             return [corpus.pins() for corpus in corpora] if is_distributed() and not dist.get_rank() else []
 
         def open_stores() -> dict[str, Any]:
@@ -212,13 +247,24 @@ class BaseDataModule(LightningDataModule, ABC):
             if epoch in run.schedule:
                 first_row = self._fit.cursor.first_row(epoch)
             else:  # A finished run was resumed: Lightning asks for a loader, then stops.
-                epoch = len(run.schedule.epochs) - 1
+                epoch = max((each.index for each in run.schedule.epochs if each.rows), default=0)
         index = epoch or 0
         settings = run.settings if trainer is not None else self._run_settings()
         batches = opened.training_batches(run.schedule[index], settings, first_row)
+        identity, reading = identity_of(opened, index + 1), None
+        if trainer is None:
+            if not isinstance(self._pilot, PlainPilot):
+                self._pilot = PlainPilot(run)
+            reading = self._pilot.reading
         return TrainingLoader(
-            batches, index, identity_of(opened, index + 1), *self._loader_settings(), opened
+            batches, index, identity, *self._loader_settings(), opened, reading, trainer is not None
         )
+
+    def open_for(self, checkpoint: str | None) -> OpenCurriculum:
+        """The stores that a checkpoint was trained on, apart from those that this DataModule has open."""
+        self._prepare(None, False, checkpoint)
+        cache = Cache(self.shared.cache_dir)
+        return self._open_corpora(self._corpora(cache, checkpoint), cache)
 
     def predict_dataloader(self) -> NoReturn:
         raise ConfigError(
@@ -237,9 +283,9 @@ class BaseDataModule(LightningDataModule, ABC):
             for name in names
         }
 
-    def _prepare(self, executor: Executor | None, refresh: bool) -> None:
+    def _prepare(self, executor: Executor | None, refresh: bool, checkpoint: str | None) -> None:
         cache = Cache(self.shared.cache_dir)
-        corpora = self._corpora(cache, refresh)
+        corpora = self._corpora(cache, checkpoint, refresh)
         local_copy = executor is None or not isinstance(cache.stores, RemoteFolder)
         if local_copy:  # It would download token files; `setup` checks in any case.
             check_shared_rules(corpora)
@@ -252,14 +298,14 @@ class BaseDataModule(LightningDataModule, ABC):
             ).row_tables():
                 index.build()
 
-    def _corpora(self, cache: Cache, refresh: bool = False) -> list[CorpusSupplies]:
+    def _corpora(self, cache: Cache, checkpoint: str | None, refresh: bool = False) -> list[CorpusSupplies]:
         tokenizer, corpora = self.tokenizer, []
         for settings, sources in self.declared():
             with naming(settings.label):
                 corpora.append(CorpusSupplies(settings, sources, tokenizer, cache, refresh))
         tell_namesakes_apart(supply for corpus in corpora for supply in corpus.given.values())
-        if self._checkpoint is not None and self._running_trainer is not None:
-            commits, kept = data_behind(self._checkpoint)
+        if checkpoint is not None:
+            commits, kept = data_behind(checkpoint)
             for corpus in corpora:
                 corpus.kept = kept
                 for branch, supply in corpus.on_branches:
@@ -281,7 +327,9 @@ class BaseDataModule(LightningDataModule, ABC):
         """Plan the run, and set the Trainer up for it."""
         trainer = self._running_trainer
         if trainer is None:
-            self._run = Run(opened, self._run_settings()) if fitting else self._run
+            if fitting:
+                self._run = Run(opened, self._run_settings())
+                self._pilot = PlainPilot(self._run)
             return
         check_callbacks(trainer)
         self._check_batch_format(trainer)
@@ -289,9 +337,11 @@ class BaseDataModule(LightningDataModule, ABC):
         warnings.filterwarnings("ignore", "The '.*_dataloader' does not have many workers")
         self._latest = CurriculumCallback.of(trainer, opened)
         if fitting:
+            if isinstance(self._pilot, PlainPilot):
+                self._pilot.hand_over()
             self._fit = self._latest
             self._fit.begin_fit(trainer, self.num_epochs)
-            self._run = self._fit.cursor.run
+            self._run, self._pilot = self._fit.cursor.run, self._fit.pilot
 
     def _check_batch_format(self, trainer: Trainer) -> None:
         if getattr(trainer.lightning_module, "takes_shifted_labels", False):
@@ -319,6 +369,10 @@ class BaseDataModule(LightningDataModule, ABC):
     def _running_trainer(self) -> Trainer | None:
         running = self.trainer is not None and self.trainer.state.status == TrainerStatus.RUNNING
         return self.trainer if running else None
+
+    @property
+    def _loading(self) -> str | None:
+        return self._checkpoint if self._running_trainer is not None else None
 
     def _run_settings(self) -> RunSettings:
         if self._running_trainer is not None:

@@ -31,6 +31,9 @@ class CurriculumDataModule(BaseDataModule):
         num_workers: Loader processes. 0 is usually fastest.
         pin_memory: Unset, true when training on a GPU.
         order_version: 1 gives the batches of release 79fe06f. Unset, a checkpoint's, else 2.
+        corpus_ids: Add each row's index in `corpus_names` to the batch.
+        accept_changes: On a resume, take the begun stage's new shares, `tokens_per_epoch` or `epochs`.
+        validate_first: Validate before the first step, as a baseline for forgetting.
     """
 
     def __init__(
@@ -47,6 +50,9 @@ class CurriculumDataModule(BaseDataModule):
         num_workers: int = 0,
         pin_memory: bool | None = None,
         order_version: int | None = None,
+        corpus_ids: bool = False,
+        accept_changes: bool = False,
+        validate_first: bool = False,
     ) -> None:
         super().__init__(SharedSettings.from_arguments(locals()))
         self.stages = tuple(stages) if isinstance(stages, Sequence) else ()
@@ -103,6 +109,7 @@ def _as_corpus(given: Corpus | StageDataModule) -> Declared:
         "stride",
         "position_ids",
         "warmup_tokens",
+        "end_on_plateau",
     )
     if unused := stage.changed(of_a_stage):
         raise ConfigError(f"Corpus '{stage.name}': `{unused[0]}` would do nothing here. Set it on a stage.")

@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from lm_datamodules.decisions import Decision, log_text, read_log
 from lm_datamodules.errors import LMDataError
 from lm_datamodules.files.writing import atomic_write
 
 HISTORY_FILE = "curriculum.json"
-HISTORY_FORMAT = 2
+HISTORY_FORMAT = 3  # A run with no decision is written as 2, which has all that it needs.
 
 
 @dataclass
@@ -32,6 +33,7 @@ class StageRecord:
     """A stage that has begun: each corpus's mean share as configured, and the tokens served from each.
 
     A stage with a ramp also has those tokens in `slices`, which are equal parts of the stage in order.
+    Once a decision has changed its mix, the slices end where the mix changes.
     """
 
     name: str
@@ -42,11 +44,12 @@ class StageRecord:
 
 @dataclass
 class History:
-    """The stages begun and the validations done, in order."""
+    """The stages begun, the validations done and the decisions made, in order."""
 
     stages: list[StageRecord] = field(default_factory=list)
     validations: list[Validation] = field(default_factory=list)
     finished: bool = False
+    decisions: list[Decision] = field(default_factory=list)
 
     @property
     def tokens(self) -> int:
@@ -55,9 +58,11 @@ class History:
     def add(self, validation: Validation) -> None:
         # The same weights are scored again after a resume, or before the next step has accumulated.
         if self.validations and self.validations[-1].step == validation.step:
-            if self.validations[-1].stage_end:
+            if not self.validations[-1].stage_end:
+                self.validations.pop()
+            # A stage may end before its first step, and so with the one before it.
+            elif not validation.stage_end or validation.stage == self.validations[-1].stage:
                 return
-            self.validations.pop()
         self.validations.append(validation)
 
     def stage_ends(self) -> list[Validation]:
@@ -78,7 +83,14 @@ class History:
         return lowest
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": HISTORY_FORMAT, **asdict(self)}
+        saved = {"format": self.format, **asdict(self)}
+        if not self.decisions:
+            del saved["decisions"]
+        return saved
+
+    @property
+    def format(self) -> int:
+        return HISTORY_FORMAT if self.decisions else 2
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "History":
@@ -93,6 +105,7 @@ class History:
             [StageRecord(**stage) for stage in saved["stages"]],
             [Validation(**validation) for validation in validations],
             saved["finished"],
+            read_log(saved.get("decisions", [])),
         )
 
     def save(self, folder: Path) -> None:
@@ -109,17 +122,21 @@ class HistoryWriter:
         self._history, self._settled, self._count = history, bytearray(), 0
 
     def for_checkpoint(self) -> dict[str, Any]:
+        """Without the decisions, which a checkpoint holds with its position."""
         return self._head() | {"validations": b"".join(self._validations()).decode()}
 
     def save(self, folder: Path) -> None:
         with atomic_write(folder / HISTORY_FILE) as file:
             file.write(json.dumps(self._head()).encode()[:-1] + b', "validations": ')
-            file.writelines([*self._validations(), b"}"])
+            file.writelines(self._validations())
+            if self._history.decisions:
+                file.write(f', "decisions": {log_text(self._history.decisions)}'.encode())
+            file.write(b"}")
 
     def _head(self) -> dict[str, Any]:
-        head = replace(self._history, validations=[]).to_dict()
+        head = replace(self._history, validations=[], decisions=[]).to_dict()
         del head["validations"]
-        return head
+        return head | {"format": self._history.format}
 
     def _validations(self) -> list[bytes | bytearray]:
         """The latest may still be replaced, so it is converted each time."""

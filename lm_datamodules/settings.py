@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self, get_args
@@ -10,20 +10,26 @@ from typing import Any, ClassVar, Literal, Self, get_args
 from lm_datamodules.errors import ConfigError, did_you_mean, list_some, naming, nearest
 from lm_datamodules.values import (
     Share,
+    as_written,
     check_choice,
     check_count,
     check_fraction,
+    check_loss,
+    check_share,
     exact,
     is_number,
     plain,
     token_count,
+    value_at,
+    values_of,
 )
 
 BatchFormat = Literal["dict", "tuple", "hf"]
 Packing = Literal["concat", "best_fit", "whole"]
 
 _TOKEN_COUNTS = ("max_tokens", "val_tokens", "tokens_per_batch", "tokens_per_epoch", "warmup_tokens")
-_COUNTS = ("val_docs", "val_seq_len", "val_batch_size", "batch_size", "stride", "warmup_seq_len")
+_SIZES = ("val_seq_len", "val_batch_size", "batch_size", "stride", "warmup_seq_len")
+_COUNTS = (*_SIZES, "val_docs", "end_on_plateau")
 _FLAGS = ("shuffle", "drop_last", "add_bos", "add_eos", "position_ids")
 
 
@@ -107,6 +113,26 @@ class StageSettings(CorpusSettings):
     mix: Mapping[str, Share] | None = None
     warmup_seq_len: int | None = None
     warmup_tokens: int | None = None
+    max_forgetting: float | None = None
+    max_replay: float = 0.5
+    end_on_plateau: int | None = None
+    plateau_delta: float = 0.0
+
+    @property
+    def steers_itself(self) -> bool:
+        return self.max_forgetting is not None or self.end_on_plateau is not None
+
+    def with_mix(self, mix: Mapping[str, Any], **changes: Any) -> "StageSettings":
+        """A checked copy with other shares, and no rule that steers them."""
+        unset: dict[str, Any] = {"replay_from": None, "replay_ratio": None, "max_forgetting": None}
+        return replace(self, mix=mix, max_replay=StageSettings.max_replay, **unset | changes)
+
+    def as_before(self, before: Mapping[str, Any]) -> "StageSettings":
+        """With the `mix`, `tokens_per_epoch` and `epochs` that a checkpoint has recorded."""
+        mix = {name: list(map(as_written, values_of(share))) for name, share in before["mix"].items()}
+        seq_len = self.seq_len if len(set(self.lengths)) > 1 else self.lengths[0]
+        lengths = {setting: before[setting] for setting in ("tokens_per_epoch", "epochs")}
+        return self.with_mix(mix, seq_len=seq_len, **lengths)
 
     @cached_property
     def lengths(self) -> tuple[int, ...]:
@@ -132,7 +158,7 @@ class StageSettings(CorpusSettings):
             given, parts = dict.fromkeys(self.replay_from, self.replay_ratio or 0), len(self.replay_from)
         # By name, so that the order in which a config lists them changes nothing.
         weights = {
-            name: tuple(exact(value) / parts for value in _values(given[name])) for name in sorted(given)
+            name: tuple(exact(value) / parts for value in values_of(given[name])) for name in sorted(given)
         }
         return {name: values for name, values in weights.items() if any(values)}
 
@@ -179,6 +205,22 @@ class StageSettings(CorpusSettings):
         self._check_lengths()
         self._check_warmup()
         self._check_mix()
+        self._check_steering()
+
+    def _check_steering(self) -> None:
+        for rule, setting in (("max_forgetting", "max_replay"), ("end_on_plateau", "plateau_delta")):
+            if getattr(self, rule) is None and self.changed([setting]):
+                raise ConfigError(f"`{setting}` does nothing without `{rule}`. Set that too, or drop it.")
+        check_loss("plateau_delta", self.plateau_delta)
+        if self.max_forgetting is None:
+            return
+        check_loss("max_forgetting", self.max_forgetting)
+        check_fraction("max_replay", self.max_replay)
+        if len(self.drawn) < 2 or self.is_ramped:
+            raise ConfigError(
+                "`max_forgetting` steers mixed-in shares, and needs one fixed share of each to start from. "
+                "Set `replay_from` and `replay_ratio`, or `mix`, with no ramp."
+            )
 
     def _check_without_source(self) -> None:
         if not self.mix or self.tokens_per_epoch is None:
@@ -242,33 +284,22 @@ class StageSettings(CorpusSettings):
         if self.replay_from and self.replay_ratio is None:
             raise ConfigError("`replay_from` needs `replay_ratio`, the replayed fraction of the final mix.")
         if self.replay_ratio is not None:
-            self._check_share("replay_ratio", self.replay_ratio)
-            if any(_values(self.replay_ratio)) and not self.replay_from:
+            check_share("replay_ratio", self.replay_ratio, self.has_source)
+            if any(values_of(self.replay_ratio)) and not self.replay_from:
                 raise ConfigError("`replay_ratio` needs `replay_from`, the earlier stages to replay.")
         for name, share in (self.mix or {}).items():
-            self._check_share(f"mix.{name}", share)
+            check_share(f"mix.{name}", share, self.has_source)
         named = list(self.replay_from or self.mix or ())
         if self.name in named or len(set(named)) < len(named):
             raise ConfigError(f"Mix in each other stage once, and not the stage itself; got {named}.")
         totals = {
-            knot: sum(_value_at(values, knot) for values in self.weights.values()) for knot in self.knots
+            knot: sum(value_at(values, knot) for values in self.weights.values()) for knot in self.knots
         }
         if self.has_source and (max(totals.values()) > 1 or min(totals.values()) >= 1):
             raise ConfigError("The fractions in `mix` must sum to under 1: the stage's own text is the rest.")
         if not self.has_source and (empty := [knot for knot, total in totals.items() if not total]):
             raise ConfigError(
                 f"every weight in `mix` is 0 at {float(empty[0]):.0%} of the stage. Raise one there."
-            )
-
-    def _check_share(self, setting: str, share: Any) -> None:
-        values = _values(share)
-        if not values or not all(is_number(value) and value >= 0 for value in values):
-            kind = "fraction" if self.has_source else "weight"
-            raise ConfigError(f"`{setting}` must be a {kind} of 0 or more, or a list of them; got {share!r}.")
-        if self.has_source and (max(values) > 1 or min(values) >= 1):
-            raise ConfigError(
-                f"`{setting}` must be a fraction under 1, since the stage's own text is the rest; got "
-                f"{share!r}. Only a stage without a `source` takes relative weights."
             )
 
 
@@ -285,6 +316,9 @@ class SharedSettings(_Settings):
     num_workers: int = 0
     pin_memory: bool | None = None
     order_version: int | None = None
+    corpus_ids: bool = False
+    accept_changes: bool = False
+    validate_first: bool = False
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed, least=0)
@@ -292,6 +326,10 @@ class SharedSettings(_Settings):
         check_choice("batch_format", self.batch_format, (*get_args(BatchFormat), None))
         check_choice("pin_memory", self.pin_memory, (True, False, None))
         check_choice("order_version", self.order_version, (1, 2, None))
+        for setting in ("corpus_ids", "accept_changes", "validate_first"):
+            check_choice(setting, getattr(self, setting), (True, False))
+        if self.corpus_ids and self.batch_format == "tuple":
+            raise ConfigError("An (x, y) tuple has no place for `corpus_ids`. Use batch_format='dict'.")
 
 
 def check_stages(
@@ -316,7 +354,7 @@ def check_stages(
     for stage in stages:
         with naming(stage.label):
             for name in stage.replay_from or stage.mix or ():
-                _check_mixable(name, named)
+                check_mixable(name, named)
                 if stage.replay_from and name not in earlier:
                     raise ConfigError(f"`replay_from` names '{name}', a later stage. Use `mix` for that.")
             if stage.position_ids and shared.batch_format == "tuple":
@@ -324,7 +362,7 @@ def check_stages(
         earlier.add(stage.name)
 
 
-def _check_mixable(name: str, named: Mapping[str, CorpusSettings]) -> None:
+def check_mixable(name: str, named: Mapping[str, CorpusSettings]) -> None:
     if name not in named:
         names = [each for each in named if named[each].has_source]
         remedy = did_you_mean(nearest(str(name), names)) or " Declare it in the same CurriculumDataModule."
@@ -338,12 +376,3 @@ def _check_mixable(name: str, named: Mapping[str, CorpusSettings]) -> None:
             else "Give it one, or leave it out"
         )
         raise ConfigError(f"it mixes in the {named[name].noun} '{name}', which has no `source`. {remedy}.")
-
-
-def _values(share: Share) -> Sequence[float]:
-    return share if isinstance(share, list | tuple) else [share]
-
-
-def _value_at(values: Sequence[Fraction], at: Fraction) -> Fraction:
-    number, part = divmod(at * (len(values) - 1), 1)
-    return values[number] + part * (values[number + 1] - values[number]) if part else values[number]

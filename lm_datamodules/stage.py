@@ -10,7 +10,7 @@ from lm_datamodules.corpus import SourceLike as SourceLike
 from lm_datamodules.errors import ConfigError, naming_stage
 from lm_datamodules.settings import BatchFormat, Packing, SharedSettings, StageSettings, check_stages
 from lm_datamodules.store.corpus import Declared, checked_sources
-from lm_datamodules.values import Share, TokenCount
+from lm_datamodules.values import Share, TokenCount, plain
 
 
 class StageDataModule(BaseDataModule):
@@ -48,6 +48,11 @@ class StageDataModule(BaseDataModule):
         warmup_seq_len: Start with rows this short, and double them until they reach `seq_len`. Each window
             is cut into rows, so a step keeps its tokens.
         warmup_tokens: How many tokens come in those shorter rows, in equal shares.
+        max_forgetting: Raise and lower each mixed-in share, at every validation, to hold its corpus's
+            forgetting to this many nats.
+        max_replay: The most that those shares take together.
+        end_on_plateau: End the stage after so many validations in a row without a gain.
+        plateau_delta: The least fall in loss that counts as a gain.
         val_fraction: The fraction of documents held out for validation. 0 holds out nothing.
         val_docs: Validate on the first so many held-out documents. None takes all, as do ready-made tokens.
         val_tokens: The most tokens in a validation pass, spread evenly over the set. None takes all.
@@ -65,6 +70,9 @@ class StageDataModule(BaseDataModule):
         num_workers: Loader processes. 0 is usually fastest.
         pin_memory: Unset, true when training on a GPU.
         order_version: 1 gives the batches of release 79fe06f. Unset, a checkpoint's, else 2.
+        corpus_ids: Add each row's index in `corpus_names` to the batch.
+        accept_changes: On a resume, take the begun stage's new shares, `tokens_per_epoch` or `epochs`.
+        validate_first: Validate before the first step, as a baseline for forgetting.
     """
 
     def __init__(
@@ -91,6 +99,10 @@ class StageDataModule(BaseDataModule):
         mix: dict[str, Share] | None = None,
         warmup_seq_len: int | None = None,
         warmup_tokens: TokenCount | None = None,
+        max_forgetting: float | None = None,
+        max_replay: float = 0.5,
+        end_on_plateau: int | None = None,
+        plateau_delta: float = 0.0,
         val_fraction: float = 0.01,
         val_docs: int | None = 1000,
         val_tokens: TokenCount | None = 1_000_000,
@@ -107,6 +119,9 @@ class StageDataModule(BaseDataModule):
         num_workers: int = 0,
         pin_memory: bool | None = None,
         order_version: int | None = None,
+        corpus_ids: bool = False,
+        accept_changes: bool = False,
+        validate_first: bool = False,
     ) -> None:
         arguments = {**locals(), "has_source": source is not None}
         super().__init__(SharedSettings.from_arguments(arguments))
@@ -120,6 +135,16 @@ class StageDataModule(BaseDataModule):
         self._settings = StageSettings.from_arguments(arguments)
         if tokenizer is not None and not (replay_from or mix):
             check_stages([self._settings], self.shared)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may keep the argument that it passes on.
+        built = name in ("mix", "replay_from", "replay_ratio") and hasattr(self, "_settings")
+        if built and plain(value) != getattr(self._settings, name):
+            raise ConfigError(
+                f"Stage '{self.name}': setting `{name}` would change no batch. During training, call "
+                "`set_mix` on the Trainer's DataModule. Before it, build the stage with the new value."
+            )
+        super().__setattr__(name, value)
 
     @property
     def name(self) -> str:  # type: ignore[override]

@@ -3,8 +3,10 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 from numbers import Integral, Real
+from typing import Any
 
 from lm_datamodules.errors import ConfigError
 
@@ -37,6 +39,29 @@ def exact(value: float) -> Fraction:
     return Fraction(str(value))
 
 
+def as_written(value: float) -> Fraction:
+    """The share that was saved as this float, such as a third of a `replay_ratio`."""
+    simple = Fraction(value).limit_denominator(10**7)
+    return simple if float(simple) == value else exact(value)
+
+
+def check_loss(setting: str, value: object) -> None:
+    if not (isinstance(value, Real) and is_number(value)) or value < 0:
+        raise ConfigError(f"`{setting}` must be a loss of 0 or more, in nats; got {value!r}.")
+
+
+def check_share(setting: str, share: Any, is_fraction: bool) -> None:
+    values = values_of(share)
+    if not values or not all(is_number(value) and value >= 0 for value in values):
+        kind = "fraction" if is_fraction else "weight"
+        raise ConfigError(f"`{setting}` must be a {kind} of 0 or more, or a list of them; got {share!r}.")
+    if is_fraction and (max(values) > 1 or min(values) >= 1):
+        raise ConfigError(
+            f"`{setting}` must be a fraction under 1, since the stage's own text is the rest; got "
+            f"{share!r}. Only a stage without a `source` takes relative weights."
+        )
+
+
 def check_count(setting: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ConfigError(f"`{setting}` must be a whole number of at least {least}; got {value!r}.")
@@ -63,3 +88,12 @@ def check_fraction(setting: str, value: object) -> None:
 def check_choice(setting: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ConfigError(f"`{setting}` must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def values_of(share: Share) -> Sequence[float]:
+    return share if isinstance(share, list | tuple) else [share]
+
+
+def value_at(values: Sequence[Fraction], at: Fraction) -> Fraction:
+    number, part = divmod(at * (len(values) - 1), 1)
+    return values[number] + part * (values[number + 1] - values[number]) if part else values[number]

@@ -15,6 +15,7 @@ from lm_datamodules.batches.dataset import Batch
 from lm_datamodules.documents import IGNORED
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.metrics import CurriculumMetrics
+from lm_datamodules.trainer.internals import stop_logging
 from lm_datamodules.trainer.settings import settings_of
 
 from .loss import Losses, logits_loss
@@ -44,6 +45,7 @@ class LanguageModule(LightningModule, ABC):
         # The tokenizer, its BOS and EOS, and the longest row: what sampling and export need.
         self.trained_on: dict[str, Any] = {}
         self._tokens, self._since = 0, 0.0
+        self._by_corpus: Tensor | None = None  # Summed losses and targets, since they were last logged.
 
     @abstractmethod
     def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
@@ -97,7 +99,7 @@ class LanguageModule(LightningModule, ABC):
             self.trainer.precision_plugin.clip_grad_by_norm(optimizer, gradient_clip_val)
 
     def on_train_start(self) -> None:
-        self._tokens, self._since = 0, time.perf_counter()
+        self._tokens, self._since, self._by_corpus = 0, time.perf_counter(), None
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         input_ids, position_ids, labels = _unpack(batch)
@@ -105,6 +107,8 @@ class LanguageModule(LightningModule, ABC):
         # Not the plain mean, which is NaN for a batch that is all padding.
         loss = losses.total / (labels != IGNORED).sum().clamp(min=1)
         self._tokens += labels.numel()
+        if isinstance(batch, dict) and "corpus_ids" in batch:
+            self._count_by_corpus(batch["corpus_ids"], losses.each, labels)
         self.trained_on["context"] = max(self.trained_on.get("context", 0), labels.shape[1])
         # Showing a figure waits for the GPU, so do it only on the steps that the logger takes.
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
@@ -173,6 +177,23 @@ class LanguageModule(LightningModule, ABC):
             "fused": self.device.type in ("cpu", "cuda") and not scaled_and_clipped,
         }
 
+    def _count_by_corpus(self, corpus_ids: Tensor, losses: Tensor, labels: Tensor) -> None:
+        """On the device, and with shapes that don't depend on the batch's values."""
+        if self._by_corpus is None:
+            self._by_corpus = losses.new_zeros(len(self._data.corpus_names), 2)
+        rows = torch.stack([losses.sum(1), (labels != IGNORED).sum(1)], dim=1)
+        self._by_corpus.index_add_(0, corpus_ids, rows)
+
+    def _log_by_corpus(self, sums: Tensor) -> None:
+        # Over all ranks, since one rank's slices may never hold some corpus.
+        summed: Any = self.trainer.strategy.reduce(sums, reduce_op="sum")
+        for name, (loss, targets) in zip(self._data.corpus_names, summed.tolist(), strict=True):
+            if targets:
+                self.log(f"train/{name}/loss", loss / targets)
+            else:
+                stop_logging(self.trainer, f"train/{name}/loss")
+        self._by_corpus = None
+
     def _log_training(self, loss: Tensor, rate: float) -> None:
         # With `prog_bar=True`, Lightning would read the tensor back after every later batch too.
         self.trainer.progress_bar_metrics["train/loss"] = loss.item()
@@ -180,6 +201,8 @@ class LanguageModule(LightningModule, ABC):
         speed = settings_of(self.trainer).processes * self._tokens / (now - self._since)
         self.log_dict({"train/loss": loss, "train/lr": rate, "train/tokens_per_second": speed})
         self._tokens, self._since = 0, now
+        if self._by_corpus is not None:
+            self._log_by_corpus(self._by_corpus)
 
     def _check_tokenizer(self) -> None:
         tokenizer = self._data.tokenizer

@@ -5,7 +5,7 @@ It keeps no state, so a run that resumes with another batch size goes on from th
 
 import math
 import warnings
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -33,14 +33,6 @@ def warmup_stable_decay(step: float, warmup: float, decay: tuple[float, float], 
     rising = (step + 1) / warmup if step + 1 < warmup else 1.0
     decayed = min(1.0, max(0.0, (step + 1 - start) / (stop - start))) if stop > start else 0.0
     return min(rising, 1 - (1 - floor) * decayed)
-
-
-class SchedulePoint(NamedTuple):
-    """The coming step among a schedule's steps, and where `decay_stage` starts and stops among them."""
-
-    step: float
-    steps: float
-    decay_stage: tuple[float, float] | None
 
 
 class LearningRateSchedule(Callback):
@@ -85,30 +77,36 @@ class LearningRateSchedule(Callback):
         self.decay_stage, self.rewarm, self.schedule_steps = decay_stage, rewarm, schedule_steps
         self._peaks: list[float] = []
 
-    def point(self, data: BaseDataModule) -> SchedulePoint:
-        """The one place that turns the curriculum's progress into the schedule's."""
-        at = data.progress
-        step, steps = (at.stage_step, at.stage_steps) if self.rewarm else (at.step, at.total_steps)
-        steps = self.schedule_steps or steps or 1
-        if self.decay_stage is None:
-            return SchedulePoint(step, steps, None)
-        run, names = data._fit_run(), [stage.name for stage in data.stage_settings()]
-        if run.schedule.endless:  # The only stage, which ends where the Trainer stops it.
-            return SchedulePoint(step, steps, (0, steps))
-        epochs = [len(run.schedule.by_stage.get(name, ())) for name in names]
-        index = names.index(self.decay_stage)
-        start, stop = (run.steps_before(sum(epochs[:stages])) for stages in (index, index + 1))
-        return SchedulePoint(step, steps, (start, stop))
-
     def fraction(self, data: BaseDataModule) -> float:
-        """The coming step's rate, as a fraction of the peak."""
-        step, steps, stage = self.point(data)
+        """The coming step's rate, as a fraction of the peak. No decision makes it jump."""
+        at = data.progress
+        if self.decay_stage is not None:
+            return self._around_stage(data, self.decay_stage)
+        step, steps = (
+            (at.paced_stage_step, at.stage_steps) if self.rewarm else (at.paced_step, at.total_steps)
+        )
+        step, steps = (at.step, self.schedule_steps) if self.schedule_steps else (step, steps or 1)
         if self.schedule == "cosine":
             return warmup_cosine(step, steps, self.warmup_fraction, self.floor)
-        # Nothing before a decay stage depends on its length, so that one checkpoint can start several.
-        warmup = self.warmup_fraction * (stage[0] if stage else steps)
-        decay = stage or ((1 - self.decay_fraction) * steps, steps)
-        return warmup_stable_decay(step, warmup, decay, self.floor)
+        decay = (1 - self.decay_fraction) * steps, steps
+        return warmup_stable_decay(step, self.warmup_fraction * steps, decay, self.floor)
+
+    def _around_stage(self, data: BaseDataModule, name: str) -> float:
+        """Nothing before a decay stage depends on its length, so that one checkpoint can start several."""
+        at, run, names = data.progress, data._fit_run(), [stage.name for stage in data.stage_settings()]
+        earlier = [each for each in names[: names.index(name)] if each in run.schedule.by_stage]
+        start = (run.span_of(earlier[-1])[1] or 0) if earlier else 0
+        warmup = self.warmup_fraction * (
+            start - run.pace.gained(earlier, lambda each: run.span_of(each)[1] or 0)
+        )
+        rising = min(1.0, (at.step + 1) / warmup) if warmup else 1.0
+        if at.stage in earlier or name not in run.schedule.by_stage:
+            return rising
+        if at.stage == name:
+            left = 1 - min(1.0, (at.paced_stage_step + 1) / (at.stage_steps or 1))
+        else:  # A decay that was cut short goes on over the rest of the run.
+            left = run.pace.unfinished.get(name, 0) * (1 - (at.paced_step + 1) / (at.total_steps or 1))
+        return min(rising, self.floor + (1 - self.floor) * left)
 
     def _check(self, data: BaseDataModule) -> None:
         names = [stage.name for stage in data.stage_settings()]

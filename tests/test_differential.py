@@ -2,15 +2,17 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lm_datamodules import plan
+from lm_datamodules import LMDataError, inspect, plan
 from tests.support import numbered
 from tests.support.data import ready, tokens
+from tests.support.steering import Script, plain_steps
 from tests.support.training import Recorder, tiny_gpt, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lm_datamodules.LMDataWarning")
@@ -187,3 +189,117 @@ def test_a_trainer_runs_the_plan_and_resumes_anywhere(seed, tmp_path):
         {step: rows for step, rows in steps.items() if step >= stop},
         stages,
     )
+
+
+def steered(seed, one_length=False, skips=True, **every):
+    """A random curriculum under random decisions: those that it took, and each step's rows and state."""
+    config, calls = Config(seed), {}
+    chooser = config.chooser
+    for each in config.stages if one_length else ():
+        each["seq_len"] = [12] * len(each["seq_len"])
+    data = ready(config.build(**every))
+    owners = [each for each in config.stages for _ in each["seq_len"]]
+
+    def decide(step, loader):
+        text, values = owners[loader.epoch]["text"], [0, 0.05, 0.3, [0, 0.4], [0.3, 0.1, 0.2]]
+        while chooser.random() < 0.1:
+            mix = {name: chooser.choice(values) for name in chooser.sample("bc", chooser.randint(0, 2))}
+            choices = [("set_mix", mix if text else mix | {"a": 0.4}), ("skip", chooser.randint(1, 30))]
+            (call,) = chooser.choices([*choices, ("end_stage",)], [10, 3 * skips, 1])
+            try:
+                getattr(data, call[0])(*call[1:])
+                calls.setdefault(step, []).append(call)
+            except LMDataError as error:
+                assert "max_passes" in str(error)
+        return ()
+
+    steps = [(rows, loader.state_dict()) for rows, loader in plain_steps(data, decide)]
+    return config, data, calls, steps
+
+
+@pytest.mark.parametrize("seed", seeds(8, 60))
+def test_a_steered_run_resumes_anywhere_and_no_decision_moves_an_earlier_row(seed):
+    config, data, calls, steps = steered(seed, batch_size=3)
+    rows = [each for each, _ in steps]
+    assert data.total_steps == plan(data).total_steps == len(steps)
+    assert [row for each in rows for row in each] == [
+        row for epoch in range(data.num_epochs) for row in numbered.targets(data.train_dataloader(epoch))
+    ]
+    for stop in config.chooser.sample(range(1, len(steps) + 1), min(2, len(steps))):
+        resumed = plain_steps(ready(config.build(batch_size=3)), calls, steps[stop - 1][1], stop)
+        assert [each for each, _ in resumed] == rows[stop:]
+
+
+@pytest.mark.parametrize("one_length", [True, False])
+@pytest.mark.parametrize("seed", seeds(6, 40))
+def test_steering_repeats_and_loses_no_text(seed, one_length):
+    config, data, _, steps = steered(seed, one_length, skips=False)
+    texts = {each["name"]: each["text"] for each in config.stages}
+    cut_short = [texts.get(name, name) for name in data.opened.order.cut_short]
+    for name, text in split_tokens(data, "train").items():
+        own = [row for rows, _ in steps for row in rows if numbered.name_of(row) == name]
+        counts, place = np.zeros(len(text) - 1, int), {token: at for at, token in enumerate(text[1:])}
+        for row in own:
+            start = place[row[0]]
+            assert row == text[start + 1 : start + 1 + len(row)]
+            counts[start : start + len(row)] += 1
+            if counts.max() > 1 and one_length:
+                assert np.ptp(counts[: len(counts) // 12 * 12]) <= 1
+            elif counts.max() > 1 and name not in cut_short:
+                assert (counts == 0).sum() <= 0.04 * len(text) + max(LENGTHS) * (data.num_epochs + 2)
+        assert counts.sum() <= config.caps.get(name, np.inf) * len(text)
+
+
+@pytest.mark.parametrize("seed", seeds(2, 12))
+def test_a_trainer_steers_as_a_plain_loop_does_and_its_checkpoint_tells_all(seed, tmp_path):
+    config, _, calls, steps = steered(seed, batch_size=4)
+    recorder, data = Recorder(), config.build(batch_size=2)
+    fitter = trainer(
+        tmp_path, callbacks=[recorder, Script(calls, during=seed % 2)], accumulate_grad_batches=2
+    )
+    fitter.fit(tiny_gpt(heads=1, width=2), data)
+    assert [[row[1:] for row in rows] for rows in recorder.steps.values()] == [
+        [row[:-1] for row in rows] for rows, _ in steps
+    ]
+    fitter.save_checkpoint(tmp_path / "end.ckpt", weights_only=False)
+    planned = plan(config.build(batch_size=4), ckpt_path=tmp_path / "end.ckpt")
+    assert (planned.total_steps, planned.decisions) == (len(steps), data.history.decisions)
+    assert [+Counter(each.tokens) for each in data.history.stages] == [
+        +Counter({part.corpus: part.tokens for part in each.mix}) for each in planned.stages
+    ]
+    step = config.chooser.randrange(len(steps))
+    (batch,) = inspect(config.build(batch_size=4), step, ckpt_path=tmp_path / "end.ckpt").batches
+    assert [row.labels for row in batch.rows] == steps[step][0]
+
+
+@pytest.mark.parametrize("seed", seeds(10, 80))
+def test_accepted_changes_go_on_from_the_saved_row(seed):
+    config, _, _, steps = steered(seed, one_length=True, skips=False)
+    chooser = config.chooser
+    stop = chooser.randrange(len(steps))
+    served, state = [row for rows, _ in steps[: stop + 1] for row in rows], steps[stop][1]
+    stage = [each for each in config.stages for _ in each["seq_len"]][state["epoch"]]
+    for _ in range(2):
+        for setting in chooser.sample(["mix", "seq_len", "tokens_per_epoch"], chooser.randint(1, 2)):
+            stage[setting] = {
+                "mix": {"b": chooser.choice([0.1, 0.2, [0.3, 0]])} | ({} if stage["text"] else {"a": 1}),
+                "seq_len": [*stage["seq_len"], 12],
+                "tokens_per_epoch": chooser.randint(300, 3000),
+            }[setting]
+        data = config.build()
+        data.shared = replace(data.shared, accept_changes=True)
+        later = [(rows, loader.state_dict()) for rows, loader in plain_steps(ready(data), {}, state)]
+        whole = [
+            row for epoch in range(data.num_epochs) for row in numbered.targets(data.train_dataloader(epoch))
+        ]
+        assert whole == served + [row for rows, _ in later for row in rows]
+        for name, text in split_tokens(data, "train").items():
+            counts = Counter(row[0] for row in whole if numbered.name_of(row) == name)
+            assert max(counts.values(), default=0) <= -(-counts.total() // ((len(text) - 1) // 12))
+            assert 12 * counts.total() <= config.caps.get(name, np.inf) * len(text)
+        if not later or later[0][1]["identity"]["begun"][-1] != stage["name"]:
+            break
+        served, state = served + later[0][0], later[0][1]
+        assert [rows for rows, _ in plain_steps(ready(config.build()), {}, state)] == [
+            rows for rows, _ in later[1:]
+        ]

@@ -13,10 +13,11 @@ import torch
 from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lm_datamodules import IterableSource
-from tests.support.data import documents, write_jsonl
-from tests.support.ddp_job import RankRecorder, collect, run_awkward
+from lm_datamodules import IterableSource, LMDataError
+from tests.support.data import documents, ready, write_jsonl
+from tests.support.ddp_job import AWKWARD, RankRecorder, collect, run_awkward
 from tests.support.processes import finish, free_port, python, run_python
+from tests.support.steering import Script
 from tests.support.training import recipe, three_stages, tiny_gpt, trainer, write_corpora
 
 JOB = ("-m", "tests.support.ddp_job")
@@ -240,3 +241,51 @@ class TestCommandLine:
         assert all(
             torch.equal(weights, last()["state_dict"][name]) for name, weights in whole["state_dict"].items()
         )
+
+
+def test_a_steered_run_resumes_on_any_number_of_ranks(tmp_path):
+    def run(ranks, *callbacks, checkpoint=None):
+        data = three_stages(tmp_path, **AWKWARD | {"corpus_ids": True})
+        calls = {1: [("set_mix", {"c": 0.5})], 3: [("skip", 1)], 4: [("end_stage",)], 5: [("set_mix", {})]}
+        return fit(
+            tmp_path, ranks, data, tiny_gpt(learning_rate=0.0), [Script(calls), *callbacks], checkpoint
+        )
+
+    one = run(1)
+    two = run(2, ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1))
+    assert_same(two, one, 2)
+    assert two["history"]["decisions"] == one["history"]["decisions"] != []
+    for step in (2, 4):
+        later = {number: rows for number, rows in one["steps"].items() if number >= step}
+        assert_same(run(3, checkpoint=tmp_path / f"step={step}.ckpt"), one | {"steps": later}, 3)
+
+
+@pytest.mark.parametrize(
+    ("step", "call", "rank"),
+    [(1, ("set_mix", {"b": 0.5}), 1), (1, ("end_stage",), 0), (2, ("skip", 99), 1), (1, None, 1)],
+)
+def test_ranks_that_decide_differently_stop(tmp_path, monkeypatch, step, call, rank):
+    monkeypatch.setattr("lm_datamodules.trainer.ranks.DECISION_SECONDS", 1)
+    model, data = tiny_gpt(), three_stages(tmp_path)
+    if call is None:
+        model.on_train_batch_start = lambda _, index: (
+            -1 if (model.global_rank, index) == (rank, step) else None
+        )
+    with pytest.raises(Exception, match="The ranks have decided differently"):
+        fit(tmp_path, 2, data, model, [Script({step: [call]} if call else {}, rank=rank)])
+
+
+def steer_a_plain_loop(rank, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+    data = ready(three_stages(folder))
+    data.set_mix({"b": 0.5}, reason=f"rank {rank}")
+    with pytest.raises(LMDataError, match="decided differently"):
+        data.skip(1 + rank)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+def test_plain_loops_that_decide_differently_stop(tmp_path):
+    assert (
+        torch.multiprocessing.start_processes(steer_a_plain_loop, [tmp_path], 2, start_method="fork") is None
+    )

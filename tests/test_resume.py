@@ -356,11 +356,13 @@ class TestChanges:
         assert list(recorder.steps) == [28, 29, 30]
         assert [each.stage for each in data.history.stage_ends()] == ["a", "b", "c", "d"]
 
-    @pytest.mark.parametrize(("key", "message"), [(None, "holds no data position"), ("format", "format 3")])
+    @pytest.mark.parametrize(
+        ("key", "message"), [(None, "holds no data position"), ("format", "format 4, and this")]
+    )
     def test_foreign_and_newer_checkpoints_are_refused(self, tmp_path, key, message):
         setup = Setup(tmp_path, max_steps=1)
         checkpoint = torch.load(setup.saver.paths[0], weights_only=True)
-        checkpoint["lm_datamodules"] = key and {key: 3}
+        checkpoint["lm_datamodules"] = key and {key: 4}
         torch.save(checkpoint, tmp_path / "edited.ckpt")
         with pytest.raises(LMDataError, match=message):
             setup.fit(checkpoint=tmp_path / "edited.ckpt")

@@ -1,5 +1,7 @@
 """The text of one optimizer step. Batches are arithmetic, so no earlier step is replayed to find it."""
 
+import os
+import warnings
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
@@ -8,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_datamodules.analysis.inspect_result import InspectedBatch, InspectedRow, Inspection, Passage, Segment
-from lm_datamodules.analysis.plan_run import open_run
+from lm_datamodules.analysis.plan_run import Followed, follow
 from lm_datamodules.base import BaseDataModule
 from lm_datamodules.batches.gather import Gather
 from lm_datamodules.batches.opened import OpenCurriculum
-from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.run import Run, checked_run
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.documents import IGNORED
-from lm_datamodules.errors import ConfigError
+from lm_datamodules.errors import ConfigError, LMDataWarning
 from lm_datamodules.sampling.passes import Stream
 from lm_datamodules.tokenization import Tokenizer
 from lm_datamodules.values import check_count
@@ -31,6 +33,7 @@ def inspect(
     limit_train_batches: int | float | None = None,
     max_epochs: int | None = None,
     max_steps: int = -1,
+    ckpt_path: str | os.PathLike[str] | None = None,
 ) -> Inspection:
     """The rows of one optimizer step on every rank. Print the result, or call its `to_json()`.
 
@@ -44,12 +47,23 @@ def inspect(
     settings = RunSettings.from_arguments(
         devices, num_nodes, accumulate_grad_batches, limit_train_batches, max_epochs, max_steps
     )
-    return inspect_step(data, step, settings)
-
-
-def inspect_step(data: BaseDataModule, step: int, settings: RunSettings) -> Inspection:
     check_count("step", step, least=0)
-    run, step = open_run(data, settings), int(step)
+    return inspect_step(data, step, settings, follow(data, settings, ckpt_path))
+
+
+def inspect_step(
+    data: BaseDataModule, step: int, settings: RunSettings, followed: Followed | None = None
+) -> Inspection:
+    check_count("step", step, least=0)
+    followed = followed or follow(data, settings, None)
+    run, step = checked_run(followed.curriculum, settings), int(step)
+    if steered := [stage for stage, first in followed.undecided(run) if first <= step]:
+        warnings.warn(
+            f"{steered[0].label} steers itself, so a run may see other rows in step {step}. To follow its "
+            "decisions, give a checkpoint from after that step, with --ckpt_path.",
+            LMDataWarning,
+            stacklevel=3,
+        )
     epoch = run.schedule[_epoch_of(run, step)]
     batching = run.batching(epoch.index)
     first = (step - run.steps_before(epoch.index)) * batching.accumulation

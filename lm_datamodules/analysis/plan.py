@@ -1,8 +1,9 @@
 """What a config will train on, worked out by the code that training uses."""
 
+import os
 import warnings
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
@@ -19,9 +20,10 @@ from lm_datamodules.analysis.plan_result import (
     PlannedStage,
     PlannedWarmup,
 )
-from lm_datamodules.analysis.plan_run import open_run
+from lm_datamodules.analysis.plan_run import Followed, follow
 from lm_datamodules.base import BaseDataModule
-from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.checks import shortfalls
+from lm_datamodules.batches.run import Run, checked_run
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.errors import LMDataWarning
 from lm_datamodules.sampling.ramps import shares_at
@@ -37,6 +39,7 @@ def plan(
     limit_train_batches: int | float | None = None,
     max_epochs: int | None = None,
     max_steps: int = -1,
+    ckpt_path: str | os.PathLike[str] | None = None,
 ) -> Plan:
     """What a Trainer with these settings will train on. Print the result, or call its `to_json()`.
 
@@ -51,15 +54,17 @@ def plan(
         limit_train_batches: The most batches in an epoch, or a fraction of them.
         max_epochs: The Trainer's limit, if it has one.
         max_steps: The Trainer's limit, or -1.
+        ckpt_path: A checkpoint or a run's folder, whose stores, order and decisions are followed.
     """
     settings = RunSettings.from_arguments(
         devices, num_nodes, accumulate_grad_batches, limit_train_batches, max_epochs, max_steps
     )
-    return make_plan(data, settings)
+    return make_plan(data, settings, follow(data, settings, ckpt_path))
 
 
-def make_plan(data: BaseDataModule, settings: RunSettings) -> Plan:
-    run = open_run(data, settings)
+def make_plan(data: BaseDataModule, settings: RunSettings, followed: Followed | None = None) -> Plan:
+    followed = followed or follow(data, settings, None)
+    run = checked_run(followed.curriculum, settings)
     epochs = _merged(_epochs(run, settings)) if settings.limit_train_batches else []
     overlaps, unchecked = find_overlaps(run.curriculum)
     for overlap in overlaps:
@@ -91,13 +96,33 @@ def make_plan(data: BaseDataModule, settings: RunSettings) -> Plan:
         overlaps=overlaps,
         unchecked=unchecked,
         corpora=corpora,
-        notes=[*run.schedule.notes, *run.curriculum.order.notes, *notes],
+        notes=[*run.schedule.notes, *run.curriculum.order.notes, *shortfalls(run.curriculum), *notes],
+        decisions=list(run.curriculum.decisions),
+        bounds=list(_bounds(run, followed, stages)),
     )
+
+
+def _bounds(run: Run, followed: Followed, stages: list[PlannedStage]) -> Iterator[str]:
+    tokens = {stage.name: stage.tokens for stage in stages}
+    for stage, _ in followed.undecided(run):
+        if stage.end_on_plateau is not None:
+            yield (
+                f"{stage.label} may end early (`end_on_plateau`). Its steps and tokens, the passes over its "
+                "corpora, the later stages' step numbers and the totals are upper bounds."
+            )
+        if stage.max_forgetting is not None:
+            count = tokens[stage.name]
+            most = f", or {round(count * stage.max_replay):,} tokens" if count else ""
+            yield (
+                f"{stage.label} steers its shares (`max_forgetting`). Its corpora's tokens, passes and "
+                "repeats are for shares that don't change any more. The only bound is that the mixed-in "
+                f"ones stay within {stage.max_replay:.0%}{most}."
+            )
 
 
 def _epochs(run: Run, settings: RunSettings) -> Iterator[PlannedEpochs]:
     """The epochs that the run reaches. An endless stage's come many at a time, so any number is quick."""
-    changes = list(settings.accumulation)
+    changes = [*settings.accumulation, *range(len(run.schedule.epochs))]
     index, last_step = 0, run.last_step
     while last_step is None or run.steps_before(index) < last_step:
         left = None if last_step is None else last_step - run.steps_before(index)
@@ -106,7 +131,8 @@ def _epochs(run: Run, settings: RunSettings) -> Iterator[PlannedEpochs]:
             counts = [change - index for change in changes if change > index]
             counts += [left // planned.steps] if left is not None and planned.steps else []
             planned = replace(planned, count=min(counts, default=None))
-        yield planned
+        if planned.steps:  # A decision may have left it none.
+            yield planned
         if planned.count is None:
             return
         index += planned.count
@@ -137,6 +163,7 @@ def _epoch(run: Run, index: int, steps_left: int | None) -> PlannedEpochs:
         blank_rows=batches * batching.global_batch - rows,
         cut_short=cut_short,
         mix=mix,
+        skipped_tokens=epoch.gaps.total * epoch.seq_len,
     )
 
 
@@ -144,8 +171,12 @@ def _merged(epochs: Iterator[PlannedEpochs]) -> list[PlannedEpochs]:
     merged: list[PlannedEpochs] = []
     for each in epochs:
         last = merged[-1] if merged else None
-        if last and last == replace(
-            each, first_epoch=last.first_epoch, first_step=last.first_step, count=last.count
+        follows = last is not None and each.first_epoch == last.first_epoch + (last.count or 0)
+        if (
+            last
+            and follows
+            and last
+            == replace(each, first_epoch=last.first_epoch, first_step=last.first_step, count=last.count)
         ):
             merged[-1] = replace(last, count=each.count and each.count + (last.count or 0))
         else:
@@ -194,15 +225,13 @@ def _stages(run: Run, epochs: list[PlannedEpochs]) -> list[PlannedStage]:
 def _mix(stage: StageSettings, epochs: list[PlannedEpochs]) -> list[PlannedMix]:
     if not epochs:
         return []
-    tokens = [
-        sum((each.count or 1) * each.mix[at].tokens for each in epochs) for at in range(len(stage.drawn))
-    ]
-    total = max(1, sum(tokens))
+    tokens = Counter[str]()
+    for each in epochs:
+        tokens.update({part.stage: (each.count or 1) * part.tokens for part in each.mix})
+    total = max(1, tokens.total())
     asked = shares_at(stage, np.array(stage.knots if stage.is_ramped else [0], np.float64)).round(9).tolist()
-    return [
-        PlannedMix(name, count, count / total, shares)
-        for name, count, shares in zip(stage.drawn, tokens, asked, strict=True)
-    ]
+    shares = dict(zip(stage.drawn, asked, strict=True))
+    return [PlannedMix(name, count, count / total, shares.get(name, [0.0])) for name, count in tokens.items()]
 
 
 def _warmup(run: Run, stage: StageSettings, epochs: list[PlannedEpochs]) -> list[PlannedWarmup]:

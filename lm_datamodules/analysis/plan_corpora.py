@@ -134,7 +134,7 @@ def _coverage(run: Run, epochs: list[PlannedEpochs]) -> dict[str, dict[Hashable,
         found.fraction = min(1, found.fraction + rows / extent.windows)
 
     if run.schedule.endless:
-        (draw,), served = run.schedule[0].draws, sum(each.rows * (each.count or 0) for each in epochs)
+        (draw,), served = run.schedule.epochs[-1].draws, sum(each.rows * (each.count or 0) for each in epochs)
         # The rows that each epoch drops are taken to be spread evenly over the passes.
         reach = max(
             served,

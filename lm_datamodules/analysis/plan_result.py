@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 
 from lm_datamodules.analysis.overlap import Overlap
+from lm_datamodules.decisions import Decision
 from lm_datamodules.terminal import format_table, one_line
 
 _MOST_LINES = 40
@@ -26,6 +27,7 @@ class PlannedEpochs:
 
     `dropped_tokens` are in the rows that `drop_last` or `limit_train_batches` passes over. `blank_rows` fill
     up the last batch when `drop_last` is false. `cut_short` says that `max_steps` ends the run within it.
+    `skipped_tokens` are those that a decision passes over.
     """
 
     stage: str
@@ -43,6 +45,7 @@ class PlannedEpochs:
     blank_rows: int
     cut_short: bool
     mix: list[PlannedShare]
+    skipped_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,8 @@ class Plan:
 
     `stopped_by` is the Trainer's limit that ends the run, if one does. `curriculum_steps` are the steps
     without it. `unchecked` says what the search for `overlaps` couldn't compare. `notes` are the warnings
-    about shares and repeats.
+    about the data, shares and repeats. The figures follow `decisions`, and `bounds` says which of them a
+    stage's own rules may still change.
     """
 
     processes: int
@@ -145,12 +149,15 @@ class Plan:
     unchecked: list[str]
     corpora: list[PlannedCorpus] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+    bounds: list[str] = field(default_factory=list)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
 
     def __str__(self) -> str:
         parts = [self._epoch_table(), self._totals(), self._mix_table(), self._corpus_table()]
+        parts += [self._decision_table(), self._bound_lines()]
         parts += ["\n".join(f"Note: {one_line(note)}" for note in self.notes), self._overlap_lines()]
         return "\n\n".join(filter(None, parts))
 
@@ -230,6 +237,15 @@ class Plan:
             )
         key = "Drawn: tokens trained on, in any stage. Tail: tokens after the last window, never seen."
         return _table([*header, "tail", "padding", "source"], rows, (0, 10), key)
+
+    def _decision_table(self) -> str:
+        rows = [[str(each.step), each.action, each.reason] for each in self.decisions]
+        key = "The figures above follow these decisions. Each holds from its step on."
+        return _table(["step", "decision", "reason"], rows, (1, 2), key) if rows else ""
+
+    def _bound_lines(self) -> str:
+        lines = [f"Bound: {one_line(each)}" for each in self.bounds]
+        return "\n".join([*lines, "--ckpt_path follows what a run has decided so far."]) if lines else ""
 
     def _overlap_lines(self) -> str:
         if not any(each.val_tokens or each.test_tokens for each in self.corpora):

@@ -17,7 +17,13 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from matplotlib.transforms import Affine2D, BboxTransformTo, ScaledTranslation, blended_transform_factory
 from numpy.typing import NDArray
 
-from lm_datamodules.analysis.report_mix import distinct_mixes, draw_mix, largest_corpora
+from lm_datamodules.analysis.report_mix import (
+    MARKS,
+    distinct_mixes,
+    draw_decisions,
+    draw_mix,
+    largest_corpora,
+)
 from lm_datamodules.analysis.report_runs import Comparison, Group, RecordedRun, schedules, unique
 from lm_datamodules.analysis.report_tables import Cell, final_rows, token_unit
 from lm_datamodules.ragged import Floats
@@ -152,6 +158,9 @@ def _look(index: int) -> dict[str, Any]:
 def _draw_scores(axes: Axes, comparison: Comparison, name: str, metric: str) -> None:
     for index, group in enumerate(comparison.groups):
         _draw_group(axes, group, name, metric, _look(index))
+    steered = [(index, group.decisions) for index, group in enumerate(comparison.groups) if group.decisions]
+    for level, (index, decisions) in enumerate(steered):
+        draw_decisions(axes, decisions, colour(index), level % 6)
     if metric == "forgetting":
         axes.axhline(0, color="#555555", linewidth=0.6, zorder=1)
     elif limits := _settled_limits(comparison.runs, name):
@@ -316,6 +325,11 @@ def _draw_legend(figure: Figure, comparison: Comparison) -> None:
     if any(not math.isfinite(each.get(metric, 0)) for each in scores for metric in ("bpb", "forgetting")):
         labels.append("NaN or infinite")
         handles.append(Line2D([], [], color="#555555", linestyle="", marker="x", markersize=4))
+    for marker, words in dict(
+        MARKS[each.kind] for group in comparison.groups for each in group.decisions
+    ).items():
+        labels.append(words)
+        handles.append(Line2D([], [], color="#555555", linestyle="", marker=marker, markersize=4))
     columns = max(1, int(figure.get_figwidth() / (1.15 * max(map(_inches, labels)) + 0.65)))
     lines = math.ceil(len(labels) / columns)
     figure.set_figheight(figure.get_figheight() + 0.2 * (lines - 1))

@@ -11,6 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+from lm_datamodules.decisions import Decision
 from lm_datamodules.errors import ConfigError, LMDataError
 from lm_datamodules.history import HISTORY_FILE, History, Validation
 from lm_datamodules.terminal import one_line
@@ -67,6 +68,10 @@ class Group:
     @property
     def finished(self) -> bool:
         return any(run.history.finished for run in self.runs)
+
+    @property
+    def decisions(self) -> list[Decision]:
+        return [decision for run in self.runs for decision in run.history.decisions]
 
     @property
     def final_runs(self) -> list[RecordedRun]:
@@ -224,6 +229,13 @@ def _check(history: History) -> None:
     for validation in history.validations:
         fields += [(validation.stage, str), (validation.tokens, int)]
         fields += [(score, (int, float)) for scores in validation.sets.values() for score in scores.values()]
+    for decision in history.decisions:
+        fields += [
+            (decision.tokens, int),
+            (decision.step, int),
+            (decision.action, str),
+            (decision.reason, str),
+        ]
     for value, kind in fields:
         if not isinstance(value, kind):
             raise TypeError(f"unexpected value {value!r}")

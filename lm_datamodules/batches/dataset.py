@@ -38,6 +38,7 @@ class Batches(Dataset[Batch]):
     position_ids: bool
     # From a step's first row to the length of its rows, in an epoch with a length warm-up.
     row_length: Callable[[int], int] | None = None
+    corpus_ids: Ints | None = None  # Of each of `windows`, if batches are to have them.
     _blocks: dict[int, Gather] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -51,8 +52,9 @@ class Batches(Dataset[Batch]):
     def __len__(self) -> int:
         return self.batching.length
 
-    def restart(self, batching: TrainingBatching, locate: Locate) -> None:
-        self.batching, self.locate, self._blocks = batching, locate, {}
+    def restart(self, other: "Batches") -> None:
+        """Become `other`, since a DataLoader can't be given another data set."""
+        vars(self).update(vars(other), _blocks={})
 
     def __getitem__(self, index: int) -> Batch:
         if not self.batching.start <= index < self.batching.length:
@@ -68,6 +70,9 @@ class Batches(Dataset[Batch]):
         if self.row_length is not None:
             assert isinstance(self.batching, TrainingBatching)
             batch = _cut(batch, self.row_length(self.batching.first_row_of_step(index)))
+        if self.corpus_ids is not None:
+            numbers = block.numbers[within]
+            batch["corpus_ids"] = self.corpus_ids[numbers].repeat(len(batch["labels"]) // len(numbers))
         if self.batch_format == "tuple":
             return torch.from_numpy(batch["input_ids"]), torch.from_numpy(batch["labels"])
         return {key: torch.from_numpy(values) for key, values in batch.items()}

@@ -54,6 +54,8 @@ class Gather:
         self._width = self._seq_len + 1
         self._shift = int(batch_format != "hf")  # transformers' models shift labels for themselves.
         self._filled = np.zeros(shape[0] * shape[1], np.int64)
+        self.numbers = np.zeros(shape, np.int64)
+        self.numbers.reshape(-1)[rows] = numbers
         self._spans = [
             self._spans_of(windows[number], places[numbers == number], rows[numbers == number])
             for number in np.flatnonzero(np.bincount(numbers)).tolist() or [0]

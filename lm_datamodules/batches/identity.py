@@ -1,22 +1,21 @@
 """What a saved position depends on. A resume goes on if that is unchanged, and else names the change."""
 
-import logging
-import warnings
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
 from lm_datamodules.batches.opened import OpenCurriculum
-from lm_datamodules.errors import LMDataWarning, ResumeError
-from lm_datamodules.sampling.order import Order
+from lm_datamodules.decisions import log_text
+from lm_datamodules.errors import ResumeError
 from lm_datamodules.settings import StageSettings
 from lm_datamodules.store.supply import store_key
 
 # "tokenizer" and "seed"; "begun", the trained stages in order; "stages", what decides the rows of those and
 # of the corpora mixed into them. Not compared: "order", the arguments of their `Order`; "sets", the
 # validation rows of the corpora that have no stage; "outdated", the keys of the stores in use that an earlier
-# release read wrongly; "about", descriptions for messages.
+# release read wrongly; "decisions", the log as JSON text, if it has any; "about", descriptions for messages.
 Identity = dict[str, Any]
 
 _MEANINGS = {
@@ -31,14 +30,16 @@ _MEANINGS = {
 _FORMAT_1_STAGE = {"has_source": True, "warmup_seq_len": None, "warmup_tokens": None, "val_seq_len": None}
 _FORMAT_1_ORDER = {"version": 1}
 
-logger = logging.getLogger("lm_datamodules")
-
 
 def identity_of(curriculum: OpenCurriculum, epochs_begun: int | None = None) -> Identity:
     """What decides the batches of the first so many epochs, or of all. It holds plain values only."""
-    by_stage = curriculum.schedule.by_stage.items()
-    begun = [name for name, epochs in by_stage if epochs_begun is None or epochs[0].index < epochs_begun]
-    drawn = dict.fromkeys(name for each in begun for name in curriculum.stages[each].drawn)
+    by_stage, log = curriculum.schedule.by_stage, curriculum.decisions
+    if log and epochs_begun is not None:  # A decision begins its stage.
+        epochs_begun = max(epochs_begun, log[-1].epoch + 1)
+    begun = [
+        name for name, epochs in by_stage.items() if epochs_begun is None or epochs[0].index < epochs_begun
+    ]
+    drawn = dict.fromkeys(name for each in begun for name in curriculum.drawn_in(each))
     needing_ends = curriculum.needing_ends(begun)
     stages = {name: _as_drawn(curriculum, name, name in needing_ends) for name in drawn}
     for name in begun:
@@ -49,7 +50,7 @@ def identity_of(curriculum: OpenCurriculum, epochs_begun: int | None = None) -> 
         "begun": begun,
         "stages": stages,
         # A stage that has begun keeps all its batches, whatever is put after it.
-        "order": curriculum.order.record(sum(len(curriculum.stages[name].seq_lens) for name in begun)),
+        "order": curriculum.order.record(sum(len(by_stage[name]) for name in begun)),
         "sets": {
             name: _as_scored(curriculum, name)
             for name in curriculum.having("val")
@@ -63,7 +64,7 @@ def identity_of(curriculum: OpenCurriculum, epochs_begun: int | None = None) -> 
         },
     }
     plain: Identity = orjson.loads(orjson.dumps(identity, option=orjson.OPT_SERIALIZE_NUMPY))
-    return plain
+    return plain | {"decisions": log_text(log)} if log else plain
 
 
 def outdated_stores(curriculum: OpenCurriculum) -> list[str]:
@@ -81,32 +82,32 @@ def stores_to_keep(saved: Identity) -> frozenset[str]:
     )
 
 
+def order_of(saved: Identity) -> dict[str, Any]:
+    return dict(saved.get("order", _FORMAT_1_ORDER))
+
+
+def adjustable(identity: Identity, stage: str) -> dict[str, Any]:
+    """The settings of a begun stage that `accept_changes` lets change."""
+    return {setting: identity["stages"][stage][setting] for setting in ("mix", "tokens_per_epoch", "epochs")}
+
+
 def check_resumable(saved: Identity, now: Identity, order_version: int | None = None) -> None:
-    changes, version = describe_changes(saved, now), saved.get("order", _FORMAT_1_ORDER)["version"]
+    changes, version = describe_changes(saved, now), order_of(saved)["version"]
     if order_version not in (None, version):
         changes.append(f"`order_version` was {version} and is {order_version}")
-    if changes:
-        raise ResumeError(
-            f"Can't resume, because the batches would differ: {'; '.join(changes)}. Undo the change, or "
-            "start a new run from the checkpoint's weights. Stages that haven't begun may be edited freely."
+    if not changes:
+        return
+    remedy, present = "Undo the change", saved["begun"][-1:]
+    if any(name in now["begun"] and adjustable(saved, name) != adjustable(now, name) for name in present):
+        remedy = (
+            f"Set `accept_changes` to give stage '{present[0]}' its new shares, `tokens_per_epoch` or "
+            "`epochs` from here on, and undo any other change"
         )
-
-
-def resume(curriculum: OpenCurriculum, saved: Identity) -> None:
-    """Check that `saved` fits, and give the curriculum the order that the saved run had."""
-    check_resumable(saved, identity_of(curriculum), curriculum.shared.order_version)
-    order = saved.get("order", _FORMAT_1_ORDER)
-    if order["version"] != curriculum.order.version:
-        logger.info("Going on with `order_version` %d, with which this run began", order["version"])
-    curriculum.order = Order(curriculum.schedule, curriculum.shared.seed, **order)
-    for name in curriculum.order.cut_short:
-        warnings.warn(
-            f"{curriculum.corpora[name].label}: its open pass was laid out for other row lengths, and has "
-            "too few unread rows of the new one. So some of its text will come twice before the rest has "
-            "come once. To avoid that, declare the later `seq_len` from the start of the run.",
-            LMDataWarning,
-            stacklevel=1,
-        )
+    raise ResumeError(
+        f"Can't resume, because the batches would differ: {'; '.join(changes)}. {remedy}, or start a new run "
+        "from the checkpoint's weights with `fit --init_from`. Stages that haven't begun may be edited "
+        "freely."
+    )
 
 
 def describe_changes(before: Identity, now: Identity) -> list[str]:
@@ -171,13 +172,16 @@ def _as_trained(curriculum: OpenCurriculum, stage: StageSettings) -> dict[str, A
     )
     plain = ("tokens_per_epoch", "stride", "position_ids", "drop_last", "val_tokens", *_FORMAT_1_STAGE)
     weights = {name: list(map(float, values)) for name, values in stage.weights.items()}
+    rows = Counter[str]()
+    for draw in (draw for each in epochs for draw in each.draws):
+        rows[draw.stream.corpus] += draw.rows
     return {
         "seq_len": stage.seq_lens[:1] if len(set(stage.seq_lens)) == 1 else stage.seq_lens,
         "epochs": None if curriculum.endless else len(stage.seq_lens),
         "mix": {name: values if len(values) > 1 else values[0] for name, values in weights.items()},
         # Forgetting compares losses from before and after the resume.
         "val": validation.identity if validation else {},
-        "rows": {name: sum(each.draws[at].rows for each in epochs) for at, name in enumerate(stage.drawn)},
+        "rows": rows,
         **{setting: getattr(stage, setting) for setting in plain},
     }
 

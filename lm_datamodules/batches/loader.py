@@ -1,7 +1,7 @@
 """DataLoaders whose items are whole batches, already sliced for this rank."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +9,11 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lm_datamodules.batches.dataset import Batch, Batches
-from lm_datamodules.batches.identity import Identity, check_resumable, identity_of, resume
+from lm_datamodules.batches.identity import Identity, check_resumable, identity_of
 from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.batches.resuming import reopen_stores, resume
+from lm_datamodules.batches.run import RunPlace
+from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.errors import LMDataWarning, ResumeError
 from lm_datamodules.sampling.batching import TrainingBatching
 
@@ -21,6 +24,7 @@ class _InOrder(DistributedSampler[int]):
     def __init__(self, batches: Batches) -> None:
         super().__init__(batches, batches.batching.processes, batches.rank, shuffle=False)
         self._batches = batches
+        self.first = 0  # After a decision, the batch to go on with.
         self._epochs_announced: set[int] = set()
 
     def set_epoch(self, epoch: int) -> None:
@@ -34,7 +38,8 @@ class _InOrder(DistributedSampler[int]):
             )
 
     def __iter__(self) -> Iterator[int]:
-        return iter(range(self._batches.batching.start, self._batches.batching.stop))
+        batching = self._batches.batching
+        return iter(range(max(self.first, batching.start), batching.stop))
 
     def __len__(self) -> int:
         # The whole epoch's length even on a resume: Lightning counts the batches behind it too.
@@ -85,7 +90,12 @@ class Loader(DataLoader[Batch]):
 
 
 class TrainingLoader(Loader):
-    """One epoch. `state_dict` and `load_state_dict` carry a plain loop's position across a restart."""
+    """One epoch. `state_dict` and `load_state_dict` carry a plain loop's position across a restart.
+
+    After a decision it drops what it has fetched ahead. It tells `reading` whenever its place is the run's.
+    """
+
+    sampler: _InOrder
 
     def __init__(
         self,
@@ -95,43 +105,89 @@ class TrainingLoader(Loader):
         num_workers: int = 0,
         pin_memory: bool = False,
         curriculum: OpenCurriculum | None = None,
+        reading: Callable[["TrainingLoader"], None] | None = None,
+        uncut_length: bool = False,
         **rebuilt: Any,
     ) -> None:
         super().__init__(batches, num_workers, pin_memory)
-        self.epoch = epoch
+        self.epoch, self.reading, self.uncut_length = epoch, reading, uncut_length
         self.identity, self.curriculum = identity, curriculum
+        self._order = self._identified = curriculum and curriculum.order
         self._next_batch = self._batching.start
+        if reading is not None:
+            reading(self)
+
+    def __len__(self) -> int:
+        """A Trainer spaces its validations by this, and must do so alike before and after a resume."""
+        self._follow()
+        return (self._batching.uncut if self.uncut_length else self._batching).length
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        for served, batch in enumerate(super().__iter__(), self._batching.start + 1):
-            self._next_batch = served
-            yield batch
+        curriculum, served = self.curriculum, 0
+        while True:
+            self._follow()
+            order, served = self._order, max(served, self._batching.start)
+            self.sampler.first = served
+            batches = super().__iter__()
+            self.sampler.first = 0
+            for batch in batches:
+                self._next_batch = served = served + 1
+                if self.reading is not None:
+                    self.reading(self)
+                yield batch
+                if curriculum is not None and curriculum.order is not order:
+                    break
+            else:
+                return
+
+    @property
+    def place(self) -> RunPlace:
+        """After the last batch served."""
+        self._follow()
+        batching, served = self._batching, self._next_batch
+        done = served >= batching.stop
+        return RunPlace(self.epoch, batching.rows if done else batching.row_at(served), done)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch served. It is the same on every rank."""
-        batching, served = self._batching, self._next_batch
-        row = batching.rows if served >= batching.stop else batching.row_at(served)
+        """The position after the last batch served, with the decisions. It is the same on every rank."""
+        row = self.place.row
+        if self.curriculum is not None and self._identified is not self._order:
+            self.identity, self._identified = identity_of(self.curriculum, self.epoch + 1), self._order
         return {"epoch": self.epoch, "row": row, "identity": self.identity}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make iteration start at a saved position, with any batch size and number of processes.
 
-        The loaders that the DataModule gives afterwards go on with the saved run's order too.
+        The loaders that the DataModule gives afterwards go on with the saved run's stores and order too.
         """
         if state["epoch"] != self.epoch:
             raise ResumeError(
                 f"This position is in epoch {state['epoch']}, but the loader serves epoch {self.epoch}. "
                 'Ask for train_dataloader(epoch=state["epoch"]).'
             )
-        locate = self.batches.locate
         if self.curriculum is None:  # The order can't be changed to the saved one.
             check_resumable(state["identity"], self.identity, self.identity["order"]["version"])
         else:
-            resume(self.curriculum, state["identity"])
-            locate = self.curriculum.order[self.epoch]
-            self.identity = identity_of(self.curriculum, self.epoch + 1)
-        self.batches.restart(replace(self._batching, first_row=state["row"]), locate)
+            reopen_stores(self.curriculum, state["identity"])
+            settings = RunSettings(processes=self._batching.processes, rank=self.batches.rank)
+            resume(self.curriculum, state["identity"], RunPlace(self.epoch, state["row"], False), settings)
+        self.batches.restart(replace(self.batches, batching=replace(self._batching, first_row=state["row"])))
+        self._follow()
         self._next_batch = self._batching.start
+        if self.reading is not None:
+            self.reading(self)
+
+    def _follow(self) -> None:
+        curriculum = self.curriculum
+        if curriculum is None or curriculum.order is self._order:
+            return
+        self._order, schedule = curriculum.order, curriculum.schedule
+        if self.epoch in schedule:
+            epoch = schedule[self.epoch]
+            batching = replace(self._batching, rows=epoch.rows, full_rows=epoch.full_rows)
+            self.batches.restart(curriculum.batches_of(epoch, batching, self.batches.rank))
+        else:  # A stage that repeats has been ended before it.
+            self.batches.restart(replace(self.batches, batching=replace(self._batching, rows=0)))
 
     @property
     def _batching(self) -> TrainingBatching:

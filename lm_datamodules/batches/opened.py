@@ -1,6 +1,5 @@
 """A curriculum with its stores open: everything that turns settings into loaders, with no Trainer in it."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -13,6 +12,7 @@ from lm_datamodules.batches.dataset import Batches
 from lm_datamodules.batches.row_table import RowTable
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.batches.windows import Windows
+from lm_datamodules.decisions import Decision
 from lm_datamodules.errors import ConfigError, naming
 from lm_datamodules.files.memo import digest
 from lm_datamodules.ragged import Ints
@@ -37,7 +37,10 @@ class Scoring(NamedTuple):
 
 
 class OpenCurriculum:
-    """`corpora` and `splits` hold the declared corpora, and then the stages that have a source."""
+    """`corpora` and `splits` hold the declared corpora, and then the stages that have a source.
+
+    `schedule` and `order` are those after `decisions`.
+    """
 
     def __init__(
         self,
@@ -51,11 +54,9 @@ class OpenCurriculum:
         self.stages = {stage.name: stage for stage in stages}
         self.corpora = {corpus.settings.name: corpus.settings for corpus in supplies}
         self.shared, self.tokenizer, self.endless, self._cache = shared, tokenizer, endless, cache
-        self.splits: dict[str, Mapping[SplitName, Split]] = {}
-        self._windows: dict[Stream, Windows] = {}
-        for corpus in supplies:
-            with naming(corpus.settings.label):
-                self.splits[corpus.settings.name] = corpus.open()
+        self.decisions: list[Decision] = []
+        self._supplies = supplies
+        self._open()
         scored_by_position = {name for name, each in self.scoring.items() if each.stage.position_ids}
         for name in self.needing_ends(self.stages) | scored_by_position:
             if any(split.stream.needs_eos for split in self.splits[name].values()):
@@ -64,9 +65,27 @@ class OpenCurriculum:
         check_tiny_holdouts(supplies, self.splits)
         self.commits = {branch: supply.pin() for each in supplies for branch, supply in each.on_branches}
 
+    def _open(self) -> None:
+        self.splits: dict[str, Mapping[SplitName, Split]] = {}
+        self._windows: dict[Stream, Windows] = {}
+        self._extents: dict[Stream, Extent] = {}
+        for corpus in self._supplies:
+            with naming(corpus.settings.label):
+                self.splits[corpus.settings.name] = corpus.open()
+
+    def keep(self, kept: frozenset[str]) -> None:
+        """Open the stores again, for a saved run that needs those of `kept` as they are."""
+        for corpus in self._supplies:
+            corpus.kept = kept
+            with naming(corpus.settings.label):
+                corpus.prepare()
+        self._open()
+        for name in ("schedule", "order", "same_data", "_caps"):
+            vars(self).pop(name, None)
+
     @cached_property
     def schedule(self) -> Schedule:
-        return Schedule(list(self.stages.values()), functools.cache(self._extent), self.endless)
+        return Schedule(list(self.stages.values()), self.extent, self.endless, self.decisions)
 
     @cached_property
     def order(self) -> Order:
@@ -131,30 +150,34 @@ class OpenCurriculum:
         stage = epoch.stage
         size = stage.rows_per_process(epoch.seq_len, run.processes)
         accumulation = run.accumulation_in(epoch.index)
+        limit = run.limit_train_batches
         batching = TrainingBatching(
-            epoch.rows, size, run.processes, accumulation, stage.drop_last, run.limit_train_batches, first_row
+            epoch.rows, size, run.processes, accumulation, stage.drop_last, limit, first_row, epoch.full_rows
         )
-        if batching.length == 0:
+        if batching.uncut.length == 0:
             own = self.splits.get(stage.name)
             origin = f"{own['train'].stream.tokens:,} training tokens" if own else "`tokens_per_epoch`"
             raise ConfigError(
-                f"Stage '{stage.name}': an epoch has {epoch.rows:,} row(s) of {epoch.seq_len} tokens, from "
-                f"{origin}, but one step takes "
-                f"{batching.step_rows:,} ({size} per process x {run.processes} process(es) x "
-                f"{accumulation} accumulated). Lower `batch_size` or `seq_len`, add data, or set "
-                "`drop_last` to false."
+                f"Stage '{stage.name}': an epoch has {epoch.full_rows:,} row(s) of {epoch.seq_len} tokens, "
+                f"from {origin}, but one step takes {batching.step_rows:,} ({size} per process x "
+                f"{run.processes} process(es) x {accumulation} accumulated). Lower `batch_size` or "
+                "`seq_len`, add data, or set `drop_last` to false."
             )
         return batching
 
     def training_batches(self, epoch: Epoch, run: RunSettings, first_row: int = 0) -> Batches:
+        return self.batches_of(epoch, self.batching(epoch, run, first_row), run.rank)
+
+    def batches_of(self, epoch: Epoch, batching: TrainingBatching, rank: int) -> Batches:
         return Batches(
             [self.windows(draw.stream) for draw in epoch.draws],
             self.order[epoch.index],
-            self.batching(epoch, run, first_row),
-            run.rank,
+            batching,
+            rank,
             self.shared.batch_format or "dict",
             epoch.stage.position_ids,
             epoch.row_length if epoch.row_length(0) < epoch.seq_len else None,
+            self._corpus_ids(epoch.drawn),
         )
 
     def evaluation_batches(self, name: str, split: SplitName, run: RunSettings) -> Batches:
@@ -171,8 +194,15 @@ class OpenCurriculum:
             size = max(1, size * stage.lengths[-1] // windows.seq_len)
         batching = EvaluationBatching(rows, size, run.processes)
         locate = partial(_spread_evenly, rows, windows.count, windows.step)
-        batch_format = self.shared.batch_format or "dict"
-        return Batches([windows], locate, batching, run.rank, batch_format, stage.position_ids)
+        batch_format, ids = self.shared.batch_format or "dict", self._corpus_ids([name])
+        return Batches([windows], locate, batching, run.rank, batch_format, stage.position_ids, None, ids)
+
+    def drawn_in(self, stage: str) -> list[str]:
+        """The corpora that a stage mixes, as configured or by a decision."""
+        epochs = self.schedule.by_stage.get(stage, ()) if self.decisions else ()
+        return list(
+            dict.fromkeys([*self.stages[stage].drawn, *(name for each in epochs for name in each.drawn)])
+        )
 
     def having(self, split: SplitName) -> list[str]:
         """The corpora that have this split."""
@@ -182,8 +212,18 @@ class OpenCurriculum:
         """The corpora whose rows, in these stages, depend on where their documents end."""
         packed = {name for name, corpus in self.corpora.items() if corpus.packing != "concat"}
         return packed | {
-            name for each in stages if self.stages[each].position_ids for name in self.stages[each].drawn
+            name for each in stages if self.stages[each].position_ids for name in self.drawn_in(each)
         }
+
+    def extent(self, stream: Stream) -> Extent:
+        if stream not in self._extents:
+            self._extents[stream] = self._extent(stream)
+        return self._extents[stream]
+
+    def _corpus_ids(self, names: list[str]) -> Ints | None:
+        return (
+            np.array(list(map(list(self.corpora).index, names)), np.int64) if self.shared.corpus_ids else None
+        )
 
     def _cut(self, name: str, of: SplitName, seq_len: int, stride: int | None, pad_last: bool) -> Windows:
         split, packing = self.splits[name][of], self.corpora[name].packing

@@ -1,14 +1,18 @@
 """A curriculum as it will be run: its epochs, its step count, and the checks that need both."""
 
+import math
 import warnings
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
 
 from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.batches.pace import Pace
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.errors import ConfigError, LMDataWarning
 from lm_datamodules.sampling.batching import TrainingBatching
+from lm_datamodules.sampling.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,10 @@ class Progress:
 
     After a resume with other ones, `step` differs from the Trainer's `global_step`, and
     `step / total_steps` carries on from the same point. The totals are None for a run with no set end.
+
+    A decision that shortens or lengthens the run moves the totals. `paced_step` is `step` for a schedule over
+    `total_steps`: it goes on from the same fraction at such a decision, and still ends with the run.
+    `paced_stage_step` is the same for `stage_steps`.
     """
 
     stage: str
@@ -25,33 +33,71 @@ class Progress:
     stage_step: int
     stage_steps: int | None
     stage_ended: bool
+    paced_step: float = field(default=0, compare=False, repr=False)
+    paced_stage_step: float = field(default=0, compare=False, repr=False)
+
+
+class RunPlace(NamedTuple):
+    """The `row` rows of an epoch that are behind a run, and whether that is all that it gets of them."""
+
+    epoch: int
+    row: int
+    epoch_done: bool
 
 
 class Run:
-    def __init__(self, curriculum: OpenCurriculum, settings: RunSettings) -> None:
-        self.curriculum, self.schedule, self.settings = curriculum, curriculum.schedule, settings
+    """It follows the curriculum's decisions."""
+
+    def __init__(self, curriculum: OpenCurriculum, settings: RunSettings, quiet: bool = False) -> None:
+        self.curriculum, self.settings = curriculum, settings
         self.max_epochs, self.max_steps = settings.max_epochs, settings.max_steps
-        # An endless stage's epochs are all alike once accumulation has stopped changing.
-        self._distinct = (
-            max(settings.accumulation) + 1 if self.schedule.endless else len(self.schedule.epochs)
-        )
-        self._steps = [self.batching(index).steps for index in range(self._distinct)]
-        self._starts = list(accumulate(self._steps, initial=0))
-        for note in (*self.schedule.notes, *curriculum.order.notes):
+        self._counted: tuple[Schedule, list[int]] | None = None
+        self._pace = Pace(curriculum.decisions)
+        self.steps_before(0)  # Refuses an epoch that is too short for a step.
+        for note in () if quiet else (*self.schedule.notes, *curriculum.order.notes):
             warnings.warn(note, LMDataWarning, stacklevel=1)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.curriculum.schedule
+
+    @property
+    def _starts(self) -> list[int]:
+        """The steps before each epoch, up to the first of those that an endless stage repeats."""
+        schedule = self.schedule
+        if self._counted is None or self._counted[0] is not schedule:
+            distinct = max(len(schedule.epochs), (max(self.settings.accumulation) + 1) * schedule.endless)
+            steps = (self.batching(index).steps for index in range(distinct))
+            self._counted = schedule, list(accumulate(steps, initial=0))
+        return self._counted[1]
 
     def batching(self, epoch: int, first_row: int = 0) -> TrainingBatching:
         return self.curriculum.batching(self.schedule[epoch], self.settings, first_row)
 
     def steps_before(self, epoch: int) -> int:
-        if epoch <= self._distinct or not self.schedule.endless:
-            return self._starts[min(epoch, self._distinct)]
-        return self._starts[-1] + (epoch - self._distinct) * self._steps[-1]
+        starts = self._starts
+        if (beyond := epoch + 1 - len(starts)) <= 0 or not self.schedule.endless:
+            return starts[min(epoch, len(starts) - 1)]
+        return starts[-1] + beyond * (starts[-1] - starts[-2])
+
+    def steps_at(self, place: RunPlace) -> int:
+        first, stop = self.steps_before(place.epoch), self.steps_before(place.epoch + 1)
+        if place.epoch_done or first == stop:
+            return stop
+        return min(stop, first + math.ceil(place.row / self.batching(place.epoch).step_rows))
+
+    def span_of(self, stage: str) -> tuple[int, int | None]:
+        """The steps before a stage, and at its end."""
+        if self.schedule.endless:
+            return 0, self.total_steps
+        epochs = self.schedule.by_stage[stage]
+        return self.steps_before(epochs[0].index), self.steps_before(epochs[-1].index + 1)
 
     @property
     def most_epochs(self) -> int:
         """All of them, or for an endless stage as many as int64 positions allow."""
-        return 2**62 // self.schedule[0].rows if self.schedule.endless else len(self.schedule.epochs)
+        epochs = self.schedule.epochs
+        return 2**62 // epochs[-1].rows if self.schedule.endless else len(epochs)
 
     def epoch_of(self, step: int) -> int:
         return bisect_right(range(self.most_epochs), step, key=self.steps_before) - 1
@@ -76,14 +122,20 @@ class Run:
         if not epoch_done:
             step = min(step - 1, self.steps_before(epoch) + batches // self.settings.accumulation_in(epoch))
         total = self.total_steps
-        if self.schedule.endless:
-            step = global_step if total == self.max_steps else step
-            return Progress(self.schedule.epochs[0].stage.name, step, total, step, total, False)
-        present = self.schedule[epoch]
-        epochs = self.schedule.by_stage[present.stage.name]
-        first, stop = self._starts[epochs[0].index], self._starts[epochs[-1].index + 1]
-        ended = epoch_done and present.ends_stage
-        return Progress(present.stage.name, step, total, step - first, stop - first, ended)
+        if self.schedule.endless and total == self.max_steps:
+            step = global_step
+        present = self.schedule.epochs[-1] if self.schedule.endless else self.schedule[epoch]
+        name, (first, stop) = present.stage.name, self.span_of(present.stage.name)
+        steps, ended = None if stop is None else stop - first, epoch_done and present.ends_stage
+        paced = self.pace.step(step, total), self.pace.step(step - first, steps, name)
+        return Progress(name, step, total, step - first, steps, ended, *paced)
+
+    @property
+    def pace(self) -> Pace:
+        if self._pace.log is not self.curriculum.decisions:  # A resume has brought its own.
+            self._pace = Pace(self.curriculum.decisions)
+        self._pace.catch_up()
+        return self._pace
 
 
 def checked_run(curriculum: OpenCurriculum, settings: RunSettings) -> Run:
@@ -113,7 +165,7 @@ def checked_run(curriculum: OpenCurriculum, settings: RunSettings) -> Run:
 def _check_epoch_lengths(run: Run) -> None:
     interval = run.settings.batches_per_validation
     for epoch in run.schedule.epochs[: run.max_epochs if run.max_epochs >= 0 else None]:
-        batches = run.batching(epoch.index).stop
+        batches = run.batching(epoch.index).uncut.stop
         if batches == 0:
             raise ConfigError(
                 f"Stage '{epoch.stage.name}': `limit_train_batches` leaves it no batch. Raise the limit."

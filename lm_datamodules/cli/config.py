@@ -56,7 +56,7 @@ def config_parser(command: str, description: str) -> ArgumentParser:
     parser.add_argument(
         "-c", "--config", action=ActionConfigFile, help="A YAML file, or a shipped config's name."
     )
-    for ignored in ("seed_everything", "ckpt_path", "weights_only", "init_from"):
+    for ignored in ("seed_everything", "ckpt_path", "weights_only", "init_from", "skip_steps"):
         parser.add_argument(f"--{ignored}", type=Any, help=SUPPRESS)
     parser.add_class_arguments(Trainer, "trainer", fail_untyped=False, instantiate=False, sub_configs=True)
     add_model_and_data(parser)

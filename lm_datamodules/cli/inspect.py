@@ -4,7 +4,7 @@ import sys
 from contextlib import redirect_stdout
 
 from lm_datamodules.analysis.inspect import inspect_step
-from lm_datamodules.cli.plan import load_run, run_parser, show
+from lm_datamodules.cli.plan import follow_checkpoint, load_run, run_parser, show
 
 
 def main(args: list[str]) -> None:
@@ -14,5 +14,5 @@ def main(args: list[str]) -> None:
     )
     data, settings, config = load_run(parser, args)
     with redirect_stdout(sys.stderr):  # A user's source or filter may print.
-        inspection = inspect_step(data, config.step, settings)
+        inspection = inspect_step(data, config.step, settings, follow_checkpoint(data, settings, config))
     show(inspection.to_json() if config.json else str(inspection))

@@ -15,16 +15,13 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lm_datamodules.analysis.plan import make_plan
-from lm_datamodules.analysis.plan_run import ensure_open
+from lm_datamodules.analysis.plan_run import Followed, follow
 from lm_datamodules.base import BaseDataModule
-from lm_datamodules.batches.identity import resume
-from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.batches.run_settings import RunSettings, batch_limit
 from lm_datamodules.cli import COMMANDS
 from lm_datamodules.cli.config import config_parser, load_data
 from lm_datamodules.errors import ConfigError, LMDataWarning, ResumeError
 from lm_datamodules.files.names import redact
-from lm_datamodules.trainer.checkpoints import CHECKPOINT_KEY, checkpoints_in, furthest, read_checkpoint
 from lm_datamodules.trainer.settings import accumulation_of
 
 # In the order in which a Trainer tries them.
@@ -36,13 +33,16 @@ logger = logging.getLogger("lm_datamodules")
 def main(args: list[str]) -> None:
     data, settings, config = load_run(run_parser("plan"), args)
     with redirect_stdout(sys.stderr):  # A user's source or filter may print.
-        plan = make_plan(data, settings)
+        plan = make_plan(data, settings, follow_checkpoint(data, settings, config))
     show(plan.to_json() if config.json else str(plan))
 
 
 def run_parser(command: str) -> ArgumentParser:
     parser = config_parser(command, COMMANDS[command])
     parser.add_argument("--devices", type=int | None, help="Devices on each node, in place of the config's.")
+    parser.epilog = (
+        "With --ckpt_path, a .ckpt file, a run's folder or `last`, it follows that run's decisions."
+    )
     parser.add_argument("--json", action="store_true", help="Print JSON, and nothing else, on stdout.")
     return parser
 
@@ -50,26 +50,23 @@ def run_parser(command: str) -> ArgumentParser:
 def load_run(parser: ArgumentParser, args: list[str]) -> tuple[BaseDataModule, RunSettings, Namespace]:
     with redirect_stdout(sys.stderr) if "--json" in args else nullcontext():
         data, config = load_data(parser, args)
-    settings = _read_trainer(config.trainer, config.devices, data.num_epochs)
+    return data, _read_trainer(config.trainer, config.devices, data.num_epochs), config
+
+
+def follow_checkpoint(data: BaseDataModule, settings: RunSettings, config: Namespace) -> Followed:
+    """A run may have made decisions, or have begun with an earlier release or with other later stages."""
     if config.ckpt_path is not None:
-        last = config.ckpt_path in ("last", "hpc")
-        with redirect_stdout(sys.stderr):
-            _follow(
-                str(config.trainer.default_root_dir or "." if last else config.ckpt_path), ensure_open(data)
-            )
-    return data, settings, config
-
-
-def _follow(path: str, curriculum: OpenCurriculum) -> None:
-    """A run that began with an earlier release, or with other later stages, has an order of its own."""
-    try:
-        if (found := furthest(checkpoints_in(path), "position")) is None:
-            raise ConfigError("There is no checkpoint there.")
-        resume(curriculum, read_checkpoint(found)[CHECKPOINT_KEY]["identity"])
-        logger.info("Following the order of %s", redact(found))
-    except (ResumeError, ConfigError) as error:
-        message = f"This is a new run's order, not that of {redact(path)}. {error}"
-        warnings.warn(message, LMDataWarning, stacklevel=1)
+        path = str(
+            config.trainer.default_root_dir or "."
+            if config.ckpt_path in ("last", "hpc")
+            else config.ckpt_path
+        )
+        try:
+            return follow(data, settings, path)
+        except (ResumeError, ConfigError) as error:
+            message = f"This is a new run's order, not that of {redact(path)}. {error}"
+            warnings.warn(message, LMDataWarning, stacklevel=1)
+    return follow(data, settings, None)
 
 
 def show(text: str) -> None:

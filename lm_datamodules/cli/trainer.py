@@ -3,6 +3,7 @@
 import logging
 import warnings
 from argparse import SUPPRESS
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,13 @@ from lm_datamodules.terminal import format_table
 from lm_datamodules.trainer.checkpoints import Need, checkpoints_in, furthest, is_damaged
 from lm_datamodules.trainer.init_from import InitFrom
 from lm_datamodules.trainer.internals import start_afresh
+from lm_datamodules.values import check_count
 
 _INIT_FROM = (
     "Start a new run from the weights of this .ckpt file, or of the last in a run's folder. A checkpoint "
     "that --ckpt_path finds comes first."
 )
+_SKIP_STEPS = "Pass over the batches of so many steps after the .ckpt file that --ckpt_path names."
 
 
 def main(args: list[str]) -> None:
@@ -55,9 +58,12 @@ class _CLI(LightningCLI):
         self, klass: type, subcommand: str, **kwargs: Any
     ) -> LightningArgumentParser:
         parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
-        # The other commands pass over it, so that they can read a fit's config.
+        # The other commands pass over these, so that they can read a fit's config.
         parser.add_argument(
             "--init_from", type=str | None, help=_INIT_FROM if subcommand == "fit" else SUPPRESS
+        )
+        parser.add_argument(
+            "--skip_steps", type=int | None, help=_SKIP_STEPS if subcommand == "fit" else SUPPRESS
         )
         return parser
 
@@ -81,6 +87,8 @@ class _CLI(LightningCLI):
     def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
         arguments = super()._prepare_subcommand_kwargs(subcommand)
         given = arguments.get("ckpt_path")
+        if subcommand == "fit" and (steps := self.config["fit"].get("skip_steps")):
+            self._skip(steps, given)
         if given is None and subcommand != "fit":
             warnings.warn("No --ckpt_path is given, so the model is scored as built.", LMDataWarning, 1)
         elif str(given) == "last":
@@ -93,8 +101,22 @@ class _CLI(LightningCLI):
             self._start_from(source, arguments)
         return arguments
 
+    def _skip(self, steps: int, given: object) -> None:
+        check_count("skip_steps", steps)
+        if given in (None, "last", "hpc") or checkpoints_in(str(given)) not in ([], [str(given)]):
+            raise ConfigError(
+                "--skip_steps needs --ckpt_path to name one .ckpt file. With `last` or a run's folder, "
+                "every restart of the job would skip again. Later checkpoints hold the skip: resume those "
+                "without it."
+            )
+        if not isinstance(self.datamodule, BaseDataModule):
+            raise ConfigError("--skip_steps needs a stage or a curriculum as `data`.")
+        self.trainer.callbacks.insert(0, _Skip(steps))  # type: ignore[attr-defined]
+
     def _start_from(self, source: str, arguments: dict[str, Any]) -> None:
         if arguments.get("ckpt_path") is None:
+            if isinstance(data := self.datamodule, BaseDataModule) and self.trainer.limit_val_batches != 0:
+                data.shared = replace(data.shared, validate_first=True)
             callback = InitFrom(source, arguments.get("weights_only") is not False)
             self.trainer.callbacks.insert(0, callback)  # type: ignore[attr-defined]
         elif self.trainer.is_global_zero:
@@ -155,6 +177,14 @@ class _CLI(LightningCLI):
             warnings.warn(f"{missing}, so the run starts afresh.", LMDataWarning, stacklevel=1)
 
 
+class _Skip(Callback):
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.datamodule.skip(self.steps, reason="--skip_steps")  # type: ignore[attr-defined]
+
+
 class _LossTable(Callback):
     """Ends a run with each validation set's loss after each stage."""
 
@@ -162,12 +192,17 @@ class _LossTable(Callback):
         history = getattr(trainer.datamodule, "history", None)  # type: ignore[attr-defined]
         if not (trainer.is_global_zero and isinstance(history, History) and history.validations):
             return
-        shown = [each for each in history.validations if each.stage_end or each is history.validations[-1]]
+        shown = [
+            each
+            for each in history.validations
+            if each.stage_end or not each.step or each is history.validations[-1]
+        ]
         sets = list(dict.fromkeys(name for each in shown for name in each.sets))
         rows: list[list[object]] = [["after stage", "step", "tokens", *sets]]
         for each in shown:
             losses = [f"{each.sets[name]['loss']:.3f}" if name in each.sets else "-" for name in sets]
             label = each.stage if each.stage_end or history.finished else f"{each.stage} (so far)"
+            label = label if each.step or each.stage_end else "(start)"
             rows.append([label, f"{each.step:,}", f"{each.tokens:,}", *losses])
         if trainer.progress_bar_callback is not None:  # A live bar would be drawn again below the table.
             trainer.progress_bar_callback.teardown(trainer, pl_module, "fit")

@@ -1,6 +1,6 @@
 """Cut a run of rows into global batches, and each global batch into one slice per process."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +15,8 @@ class TrainingBatching:
 
     `drop_last` keeps whole optimizer steps, not merely whole batches, so that every split of a step's rows
     among processes and accumulation trains on the same rows. `limit` is the Trainer's
-    `limit_train_batches`: a count, or a fraction of the epoch.
+    `limit_train_batches`: a count, or a fraction of the epoch. `full_rows` is the epoch's length before
+    decisions shortened it.
     """
 
     rows: int
@@ -25,6 +26,7 @@ class TrainingBatching:
     drop_last: bool = True
     limit: int | float = 1.0
     first_row: int = 0
+    full_rows: int = 0
 
     @property
     def global_batch(self) -> int:
@@ -44,7 +46,12 @@ class TrainingBatching:
     @cached_property
     def stop(self) -> int:
         """Batches in the epoch after `limit`."""
-        return min(self.length, self.limit) if isinstance(self.limit, int) else int(self.length * self.limit)
+        most = self.limit if isinstance(self.limit, int) else int(self.uncut.length * self.limit)
+        return min(self.length, most)
+
+    @property
+    def uncut(self) -> "TrainingBatching":
+        return replace(self, rows=self.full_rows) if self.full_rows > self.rows else self
 
     @cached_property
     def start(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lm_datamodules.ragged import Ints
-from lm_datamodules.sampling.mixing import Segments
+from lm_datamodules.sampling.mixing import Gaps, Segments
 from lm_datamodules.sampling.passes import Leg, Reading, chunk_for
 from lm_datamodules.sampling.schedule import Draw, Schedule
 
@@ -41,10 +41,12 @@ class Route:
 @dataclass(frozen=True)
 class EpochOrder:
     segments: Segments
+    gaps: Gaps
     routes: list[Route]
 
     def __call__(self, rows: Ints) -> tuple[Ints, Ints]:
         """For each row: the number of its draw, and the place in that draw's text where it starts."""
+        rows = self.gaps.laid(rows)
         numbers, ranks = self.segments.locate(rows)
         places = np.empty_like(rows)
         for route in self.routes:
@@ -66,7 +68,8 @@ class Order:
     """In version 1, each role and length of each name has a position of its own.
 
     A pass's chunk size depends on the stages to come, which may be edited at a resume. So the first `begun`
-    epochs take theirs from `chunks`, as `record` gave them.
+    epochs take theirs from `chunks`, as `record` gave them. Likewise `open_ended` lists those of them that
+    were laid out with no count of rows in mind, because their stage steers itself.
 
     Attributes:
         cut_short: The corpora that start a new pass with text unread, as the recorded chunks fit a later
@@ -81,7 +84,9 @@ class Order:
         version: int = LATEST_VERSION,
         begun: int = 0,
         chunks: Iterable[Sequence[Any]] = (),
+        open_ended: Iterable[int] = (),
     ) -> None:
+        self._open_ended = {*open_ended, *(e.index for e in schedule.epochs[begun:] if e.stage.steers_itself)}
         self.version, self._schedule, self._begun = version, schedule, begun
         self._chunks: dict[tuple[int, str, int], int] = {
             (epoch, name, rows): size for epoch, name, rows, size in chunks
@@ -92,36 +97,41 @@ class Order:
         by_position: dict[Hashable, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for epoch in schedule.epochs:
             for number, draw in enumerate(epoch.draws):
-                if draw.rows:
-                    by_position[draw.stream if version == 1 else draw.extent.position][epoch.index].append(
-                        number
-                    )
+                position = draw.stream if version == 1 else draw.extent.position
+                by_position[position][epoch.index].append(number)
         for visits in by_position.values():
             self._lay_out(list(visits.items()), Reading(seed))
 
     def __getitem__(self, index: int) -> EpochOrder:
         epoch = self._schedule[index]
         if not self._schedule.endless:
-            return EpochOrder(epoch.segments, self._routes[index])
-        ((leg, *_),) = (route.legs for route in self._routes[0])
-        return EpochOrder(
-            epoch.segments, [Route([0], [replace(leg, first=index * epoch.rows, rows=epoch.rows)])]
-        )
+            return EpochOrder(epoch.segments, epoch.gaps, self._routes[index])
+        leg = next(route.legs[0] for routes in self._routes for route in routes if route.legs)
+        leg = replace(leg, first=epoch.tokens_before // epoch.seq_len, rows=epoch.segments.rows)
+        return EpochOrder(epoch.segments, epoch.gaps, [Route([0], [leg])])
 
     def record(self, begun: int) -> dict[str, Any]:
         """The arguments that give the first so many epochs again, as plain values."""
         chunks = sorted([*key, size] for key, size in self._chunks.items() if key[0] < begun)
-        return {"version": self.version, "begun": begun, "chunks": chunks}
+        record = {"version": self.version, "begun": begun, "chunks": chunks}
+        open_ended = sorted(index for index in self._open_ended if index < begun)
+        return record | {"open_ended": open_ended} if open_ended else record
 
     def _lay_out(self, visits: list[tuple[int, list[int]]], reading: Reading) -> None:
         """`visits` are the epochs that draw on one position, each with the numbers of those draws."""
-        draws = []
+        draws, routes = [], []
         for index, numbers in visits:
             alike = [self._schedule.epochs[index].draws[number] for number in numbers]
-            draws.append(replace(alike[0], rows=sum(draw.rows for draw in alike)))
+            rows, planned = sum(each.rows for each in alike), sum(each.planned for each in alike)
+            if rows or planned:
+                first = next((each for each in alike if each.planned), alike[0])
+                draws.append(replace(first, rows=rows, planned=0 if index in self._open_ended else planned))
+                routes.append((index, [at for at, each in zip(numbers, alike, strict=True) if each.rows]))
         coarse = []
-        for at, ((index, numbers), draw) in enumerate(zip(visits, draws, strict=True)):
-            legs = reading.draw(draw.stream, draw.extent, draw.rows, partial(self._chunk, index, draws, at))
+        for at, ((index, numbers), draw) in enumerate(zip(routes, draws, strict=True)):
+            choose = partial(self._chunk, index, draws, at)
+            if not (legs := reading.draw(draw.stream, draw.extent, draw.rows, choose, draw.planned)):
+                continue
             self._routes[index].append(Route(numbers, legs))
             stretches = sum(leg.stretches for leg in legs)
             if draw.extent.shuffle and stretches < min(_FEW, draw.rows / _FEW):
@@ -139,6 +149,10 @@ class Order:
     def _chunk(self, epoch: int, draws: list[Draw], at: int, rows: int) -> int | None:
         """The chunk size for a pass of which `draws[at]` takes `rows`, and the later draws the rest."""
         extent, key = draws[at].extent, (epoch, draws[at].stream.corpus, rows)
+        if not rows:  # How far the pass will reach isn't known, so it has to fit every length to come.
+            steps = dict.fromkeys((each.extent.step for each in draws[at:]), 0)
+            chunk = chunk_for(steps, extent.size, None) if len(steps) > 1 else 0
+            return self._chunks.setdefault(key, chunk) or None
         if epoch < self._begun:
             return self._chunks.get(key)
         by_length, taken = Counter({extent.step: rows}), rows * extent.step
@@ -148,7 +162,8 @@ class Order:
                 count = None
                 break
             by_length[draws[later].extent.step] += draws[later].rows
-            taken += draws[later].rows * draws[later].extent.step
+            taken += min(draws[later].rows, draws[later].planned) * draws[later].extent.step
+            count = count if draws[later].planned else None
         if len(by_length) == 1:
             return None
         self._chunks[key] = chunk_for(by_length, extent.size, count)

@@ -12,18 +12,23 @@ A change of length passes over less than one row. Where the common multiple is l
 from a few long stretches, so `chunk_for` takes a smaller chunk and passes over the end of each.
 
 Sliding windows and best-fit rows can't be cut anew, so each length of those has a position of its own.
+
+A decision changes how many rows a draw takes, and must move none that is behind it. So a draw is laid out for
+the rows planned when its epoch began. What it takes beyond them is open-ended: laid out up to the end of the
+pass. Where it stops within a group of rows, the group's unread ones are loose, and the next draw takes them.
 """
 
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
 from lm_datamodules.ragged import Ints
+from lm_datamodules.sampling.loose import Loose
 from lm_datamodules.sampling.permutation import shuffle_key, shuffled
 
 # Rows are shuffled again among those of this many chunks, so that a batch doesn't come from one place.
@@ -94,7 +99,8 @@ class Pass:
 class Leg:
     """`rows` rows of a pass, from its row `first` on. It is pass `serial` of its position.
 
-    Only at one length does a leg run on into later passes.
+    Only at one length does a leg run on into later passes. It is laid out for `span` rows, in groups of
+    `group` chunks, and serves fewer after a decision. `listed` are its places, if its rows were loose.
     """
 
     of: Pass
@@ -102,21 +108,35 @@ class Leg:
     first: int
     rows: int
     serial: int
+    span: int
+    group: int = _GROUP_CHUNKS
+    listed: Ints | None = None
 
     def places(self, ranks: Ints) -> Ints:
         """Where the leg's rows start in the text."""
         of, step = self.of, self.extent.step
+        if self.listed is not None:
+            return self.listed[ranks]
         if not of.chunks:
-            ranks = self._regrouped(ranks, self.rows) if self.extent.shuffle else ranks
+            ranks = self._regrouped(ranks, self.span) if self.extent.shuffle else ranks
             return (self.first + ranks) % of.rows(self.extent) * step
         if of.chunk == step and not of.tail:
             return of.chunks_at(self.first + ranks) * step
         each = of.chunk // step
-        rows = self.first + (self._regrouped(ranks, each * _GROUP_CHUNKS) if each > 1 else ranks)
+        rows = self.first + (self._regrouped(ranks, each * self.group) if each > 1 else ranks)
         numbers = np.minimum(rows // each, of.chunks)
         chunks = np.where(numbers < of.chunks, of.chunks_at(numbers), of.chunks)
         places: Ints = chunks * of.chunk + (rows - numbers * each) * step
         return places
+
+    @property
+    def touched(self) -> int:
+        """Its rows up to the end of the group that it stops in."""
+        each = self.of.chunk // self.extent.step
+        if each == 1 or not self.extent.shuffle or self.rows == self.span:
+            return self.rows
+        size = each * self.group
+        return min(self.span, -(-self.rows // size) * size)
 
     @property
     def stretches(self) -> int:
@@ -125,16 +145,17 @@ class Leg:
 
     def _regrouped(self, ranks: Ints, size: int) -> Ints:
         key = shuffle_key(self.of.key, self.of.number, self.first, self.extent.step)
-        whole, ranks = self.rows // size * size, ranks.copy()
+        whole, ranks = self.span // size * size, ranks.copy()
         last = ranks >= whole
         if not last.all():
             ranks[~last] += shuffled(ranks[~last], size, key) - ranks[~last] % size
         if last.any():
-            ranks[last] = whole + shuffled(ranks[last] - whole, self.rows - whole, key)
+            ranks[last] = whole + shuffled(ranks[last] - whole, self.span - whole, key)
         return ranks
 
 
-# Picks a pass's chunk size, given the rows that this draw still wants. None: the pass has one length.
+# Picks a pass's chunk size, given the rows that this draw still wants, or 0 if it is open-ended. None: the
+# pass has one length.
 ChooseChunk = Callable[[int], int | None]
 
 
@@ -145,6 +166,7 @@ class Reading:
         self._seed, self._opened = seed, Counter[Stream]()
         self._pass: Pass | None = None
         self._set_aside: list[Pass] = []  # What the pass has left besides, in chunks too short for a draw.
+        self._loose, self._loose_serial = Loose.none(), 0
         self._place = self.finished = 0
         self._size = 1
         self._misfit = self.cut_short = False
@@ -159,50 +181,88 @@ class Reading:
         behind = min(extent.windows, -(-self._place // extent.step))
         return max(0, int(whole * extent.windows + math.floor(part * extent.windows)) - behind)
 
-    def draw(self, stream: Stream, extent: Extent, rows: int, choose: ChooseChunk | None = None) -> list[Leg]:
-        """The next `rows` rows. Without `choose`, the text is taken as unshuffled."""
-        legs, self._size = [], extent.size
-        while rows and (self._pass or self._take_up_again(extent)):
-            assert self._pass is not None
-            if self._pass.chunk < extent.step:
-                self._join_unread(self._pass, extent)
-            legs.append(self._take(extent, rows))
-            rows -= legs[-1].rows
-        shuffle = extent.shuffle and choose is not None
-        if whole := rows // extent.windows:
-            first = self._open(stream, extent, shuffle, None, whole)
-            legs.append(Leg(first, extent, 0, whole * extent.windows, self.finished))
-            self.finished, rows = self.finished + whole, rows % extent.windows
-        while rows:
-            self._pass = self._open(stream, extent, shuffle, choose(rows) if choose and shuffle else None, 1)
-            legs.append(self._take(extent, rows))
-            rows -= legs[-1].rows
+    def draw(
+        self,
+        stream: Stream,
+        extent: Extent,
+        rows: int,
+        choose: ChooseChunk | None = None,
+        planned: int | None = None,
+    ) -> list[Leg]:
+        """The next `rows` rows, of which `planned` were known. Without `choose`, the text is unshuffled."""
+        self._size, planned = extent.size, rows if planned is None else planned
+        choose = choose if extent.shuffle else None
+        legs = self._draw(stream, extent, min(rows, planned), planned, choose)
+        legs += self._draw(stream, extent, max(0, rows - planned), None, choose)
         return [leg for leg in legs if leg.rows]
+
+    def _draw(
+        self, stream: Stream, extent: Extent, rows: int, planned: int | None, choose: ChooseChunk | None
+    ) -> list[Leg]:
+        legs = self._take_loose(extent, rows) if rows and self._loose.size else []
+        done = sum(leg.rows for leg in legs)
+        while done < rows:
+            wanted = None if planned is None else planned - done
+            if self._pass or self._take_up_again(extent):
+                assert self._pass is not None
+                if self._pass.chunk < extent.step:
+                    self._join_unread(self._pass, extent)
+            else:
+                chunk = choose(wanted or 0) if choose and (wanted or 0) < extent.windows else None
+                if chunk is None and (whole := (rows - done) // extent.windows):
+                    first, count = (
+                        self._open(stream, extent, bool(choose), None, whole),
+                        whole * extent.windows,
+                    )
+                    legs.append(Leg(first, extent, 0, count, self.finished, count))
+                    self.finished, done = self.finished + whole, done + count
+                    continue
+                self._pass = self._open(stream, extent, bool(choose), chunk, 1)
+            legs.append(self._take(extent, rows - done, wanted))
+            done += legs[-1].rows
+        return legs
+
+    def _take_loose(self, extent: Extent, rows: int) -> list[Leg]:
+        places = self._loose.rows(extent.step, extent.size if extent.pads else None)
+        if not (rows := min(rows, len(places))):
+            return []
+        key = shuffle_key(self._seed, extent.corpus, self._loose_serial, len(places))
+        places = places[shuffled(np.arange(rows), len(places), key)]
+        self._loose = self._loose.without(places, extent.step)
+        of = Pass(extent.step, rows, 0, key, 0)
+        return [Leg(of, extent, 0, rows, self._loose_serial, rows, listed=places)]
 
     def _open(self, stream: Stream, extent: Extent, shuffle: bool, chunk: int | None, count: int) -> Pass:
         number, key = self._opened[stream], shuffle_key(self._seed, *stream)
         self._opened[stream] += count
-        self.cut_short |= self._misfit
-        self._misfit = False
+        self.cut_short |= self._misfit or self._loose.size > max(extent.step, 4 * extent.size // _WASTE)
+        self._misfit, self._loose = False, Loose.none()
         if not shuffle:
             return Pass(_UNCUT, 0, extent.size, key, number)
         if chunk is None:
             return Pass(extent.step, extent.windows, 0, key, number)
         return Pass(chunk, *divmod(extent.size, chunk), key, number)
 
-    def _take(self, extent: Extent, rows: int) -> Leg:
+    def _take(self, extent: Extent, rows: int, planned: int | None) -> Leg:
         of, step = self._pass, extent.step
         assert of is not None
         each, total = of.chunk // step, of.rows(extent)
         self._misfit |= bool(of.chunks) and of.chunk % step * _WASTE > of.chunk
         number, within = divmod(self._place, of.chunk)
         first = min(total, number * each + min(each, -(-within // step)))
-        leg = Leg(of, extent, first, min(rows, total - first), self.finished)
-        if first + leg.rows == total:
+        span = total - first if planned is None else min(planned, total - first)
+        leg = Leg(of, extent, first, min(rows, span), self.finished, span)
+        if planned is None:  # Small groups, since a longer row can't be cut from what is left loose.
+            leg = replace(leg, group=min(max(1, of.chunks // _WASTE), _GROUP_CHUNKS))
+        if leg.touched > leg.rows:
+            unread = leg.places(np.arange(leg.rows, leg.touched))
+            self._loose = self._loose.joined(unread, np.minimum(unread + step, extent.size))
+            self._loose_serial = self.finished
+        if first + leg.touched == total:
             self._pass, self._place = None, 0
             self.finished += not self._set_aside
         else:
-            number, within = divmod(first + leg.rows, each)
+            number, within = divmod(first + leg.touched, each)
             self._place = number * of.chunk + within * step
         return leg
 

@@ -1,86 +1,75 @@
 """How many rows each corpus gives each epoch. The seed, batch size and process count play no part here."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 
+from lm_datamodules.decisions import Decision
 from lm_datamodules.errors import ConfigError, naming
 from lm_datamodules.ragged import Floats
 from lm_datamodules.sampling.allocation import ask, cap, exhausted, whole_rows
-from lm_datamodules.sampling.mixing import Segments
-from lm_datamodules.sampling.passes import Extent, Reading, Stream
+from lm_datamodules.sampling.caps import Caps
+from lm_datamodules.sampling.course import Course, ExtentOf
+from lm_datamodules.sampling.epoch import Draw as Draw
+from lm_datamodules.sampling.epoch import Epoch as Epoch
+from lm_datamodules.sampling.mixing import Gaps, Segments
+from lm_datamodules.sampling.passes import Stream
 from lm_datamodules.settings import StageSettings
 
 # A stage whose share of a corpus is off by more than a row and by more than this fraction says so.
 _NOTICEABLE = 0.02
 
 
-@dataclass(frozen=True)
-class Draw:
-    """An epoch takes `rows` windows from `stream`."""
-
-    stream: Stream
-    extent: Extent
-    rows: int
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """One epoch of a stage, with a draw for each of `stage.drawn`. `tokens_before` are the stage's."""
-
-    index: int
-    stage: StageSettings
-    ends_stage: bool
-    seq_len: int
-    draws: tuple[Draw, ...]
-    segments: Segments
-    tokens_before: int
-
-    @property
-    def rows(self) -> int:
-        return self.segments.rows
-
-    def rows_by_corpus(self, start: int, stop: int) -> dict[str, int]:
-        """How many of the rows from `start` to `stop` each corpus gives."""
-        before = self.segments.counts_before(start) if start else [0] * len(self.draws)
-        counts = zip(self.stage.drawn, before, self.segments.counts_before(stop), strict=True)
-        return {name: end - begin for name, begin, end in counts}
-
-    def row_length(self, row: int) -> int:
-        """The length into which windows are cut in a step that starts at `row`."""
-        lengths, tokens = self.stage.warmup_lengths, self.tokens_before + row * self.seq_len
-        number = tokens * len(lengths) // (self.stage.warmup_tokens or 1)
-        return lengths[number] if number < len(lengths) else self.seq_len
-
-
 class Schedule:
-    """Every epoch of a curriculum. With `endless`, the only stage's one epoch repeats for ever.
+    """Every epoch of a curriculum, after its `decisions`. With `endless`, the last repeats for ever.
 
     Attributes:
         shares: Each stage's mean share of each corpus, as configured.
-        notes: A sentence for each share that is not served as configured.
     """
 
     def __init__(
-        self, stages: Sequence[StageSettings], extent_of: Callable[[Stream], Extent], endless: bool = False
+        self,
+        stages: Sequence[StageSettings],
+        extent_of: ExtentOf,
+        endless: bool = False,
+        decisions: Sequence[Decision] = (),
     ) -> None:
-        self.endless = endless
-        self.epochs: list[Epoch] = []
-        self.by_stage: dict[str, list[Epoch]] = {}
+        self.courses: dict[str, Course] = {}
         self.shares: dict[str, dict[str, float]] = {}
-        self.notes: list[str] = []
-        self._owed: dict[str, float] = defaultdict(float)
-        # Of the corpora with a cap, by position. They are read unshuffled, so no count depends on the order.
-        self._readings: dict[str, dict[Hashable, Reading]] = defaultdict(lambda: defaultdict(Reading))
-        for stage in stages:
-            if stage.seq_lens:
+        self._notes_by_stage: dict[str, list[str]] = {}
+        previous = None
+        for stage in (stage for stage in stages if stage.seq_lens):
+            own = [each for each in decisions if each.stage == stage.name]
+            # The stage began with the settings that its first `accept_changes` replaced.
+            earlier = [each.before for each in own if each.before is not None]
+            versions = iter(
+                [*((stage.as_before(each), not each["epochs"]) for each in earlier), (stage, endless)]
+            )
+            with naming(stage.label):
+                course = self._plan(*next(versions), previous, extent_of)
+                for each in own:
+                    planned = self._plan(*next(versions), previous, extent_of) if each.before else None
+                    course = course.after(each, extent_of, planned)
+            previous = self.courses[stage.name] = course
+        self._index()
+
+    def after(self, decision: Decision, extent_of: ExtentOf) -> "Schedule":
+        """The same as a schedule with one more decision, without going through the earlier ones."""
+        made, names = copy(self), list(self.courses)
+        made.courses, made._notes_by_stage = dict(self.courses), dict(self._notes_by_stage)
+        with naming(self.courses[decision.stage].stage.label):
+            course = made.courses[decision.stage] = self.courses[decision.stage].after(decision, extent_of)
+        # Only through a cap does a stage's count of rows reach a later one.
+        if any(draw.extent.max_passes for epoch in course.epochs for draw in epoch.draws):
+            for stage in (self.courses[name].stage for name in names[names.index(decision.stage) + 1 :]):
                 with naming(stage.label):
-                    self._add(stage, extent_of)
-        del self._readings
+                    course = made.courses[stage.name] = made._plan(stage, False, course, extent_of)
+        made._index()
+        return made
 
     def __contains__(self, index: int) -> bool:
         return index >= 0 and (self.endless or index < len(self.epochs))
@@ -91,36 +80,60 @@ class Schedule:
                 f"There is no epoch {index}: the curriculum has {len(self.epochs)}, numbered from 0. "
                 "Raise a stage's `epochs` to train for longer."
             )
-        if not self.endless:
+        if index < len(self.epochs):
             return self.epochs[index]
-        first = self.epochs[0]
-        return replace(first, index=index, tokens_before=index * first.rows * first.seq_len)
+        last = self.epochs[-1]
+        tokens = last.tokens_before + (index - last.index) * last.rows * last.seq_len
+        return replace(last, index=index, tokens_before=tokens)
+
+    @property
+    def notes(self) -> list[str]:
+        """A sentence for each share that is not served as configured."""
+        return [note for notes in self._notes_by_stage.values() for note in notes]
 
     def tokens_in(self, stage: str) -> int:
-        last = self.by_stage[stage][-1]
-        return last.tokens_before + last.rows * last.seq_len
+        return self.by_stage[stage][-1].tokens_after
 
-    def _add(self, stage: StageSettings, extent_of: Callable[[Stream], Extent]) -> None:
+    def shares_at(self, index: int, row: int) -> dict[str, float]:
+        """Each corpus's share at a row that no decision lies beyond."""
+        epoch = self[index]
+        course = self.courses[epoch.stage.name]
+        if not course.capped:
+            return course.shares_at(epoch, row)
+        return dict(zip(epoch.drawn, epoch.segments.shares_at(epoch.gaps.laid(row)), strict=True))
+
+    def _index(self) -> None:
+        self.by_stage = {name: course.epochs for name, course in self.courses.items()}
+        self.epochs = [epoch for epochs in self.by_stage.values() for epoch in epochs]
+        self.endless = any(course.repeats for course in self.courses.values())
+
+    def _plan(
+        self, stage: StageSettings, repeats: bool, previous: Course | None, extent_of: ExtentOf
+    ) -> Course:
+        """The stage as configured."""
         streams = [
             [Stream(name, name != stage.name, length) for name in stage.drawn] for length in stage.seq_lens
         ]
         extents = [list(map(extent_of, each)) for each in streams]
-        if self.endless and extents[0][0].max_passes is not None:
+        if repeats and extents[0][0].max_passes is not None:
             raise ConfigError("it repeats until it is stopped, so `max_passes` can't hold. Set `epochs`.")
         asked = ask(stage, [each[0].windows for each in extents])
         self.shares[stage.name] = _mean_shares(stage, asked)
-        left = {each.corpus: self._rows_left(each) / each.windows for each in extents[0] if each.max_passes}
+        at_start, carried = (previous.caps_after(), previous.owed) if previous else (Caps(), {})
+        caps = at_start.copy()
+        left = caps.passes_left(extents[0])
         # An epoch of one pass over the stage's own text keeps that, and gets shorter instead.
         one_pass = stage.tokens_per_epoch is None and left.get(extents[0][0].corpus, math.inf) >= len(extents)
         capped = cap(asked, extents, left, refill=not one_pass) if left else []
         carries = not stage.has_source or stage.is_ramped or bool(capped)
-        owed = np.array([self._owed[name] * carries for name in stage.drawn])
+        owed = np.array([carried.get(name, 0.0) * carries for name in stage.drawn])
 
-        epochs, tokens = self.by_stage.setdefault(stage.name, []), 0
+        epochs: list[Epoch] = []
+        first, tokens = previous.epochs[-1].index + 1 if previous else 0, 0
         for length, its_streams, its_extents, rows in zip(
             stage.seq_lens, streams, extents, asked, strict=True
         ):
-            limits = self._limits(its_extents, rows)
+            limits = caps.limits(its_extents, rows)
             if (counts := whole_rows(rows, owed, limits)) is None:
                 raise exhausted(list(left))
             own = min(its_extents[0].windows, math.inf if limits[0] is None else limits[0])
@@ -128,46 +141,25 @@ class Schedule:
                 counts[:, 0] = np.diff([0, *np.minimum(counts[:-1, 0].cumsum(), own), own])
                 owed[0] = 0
             segments = Segments(counts)
-            draws = tuple(map(Draw, its_streams, its_extents, segments.totals))
-            for draw in (draw for draw in draws if draw.extent.max_passes):
-                self._readings[draw.extent.corpus][draw.extent.position].draw(
-                    draw.stream, draw.extent, draw.rows
-                )
-            ends_stage = len(epochs) + 1 == len(asked) and not self.endless
-            epochs.append(Epoch(len(self.epochs), stage, ends_stage, length, draws, segments, tokens))
-            self.epochs.append(epochs[-1])
+            draws = tuple(map(Draw, its_streams, its_extents, segments.totals, segments.totals))
+            caps.take(draws)
+            index, ends = first + len(epochs), len(epochs) + 1 == len(asked) and not repeats
+            epochs.append(
+                Epoch(index, stage, ends, length, draws, segments, tokens, segments.rows, Gaps.none())
+            )
             tokens += segments.rows * length
         if carries:
-            self._owed.update(zip(stage.drawn, owed.clip(-1, 1).tolist(), strict=True))
-        if (stage.warmup_tokens or 0) > tokens and not self.endless:
+            carried = carried | dict(zip(stage.drawn, owed.clip(-1, 1).tolist(), strict=True))
+        if (stage.warmup_tokens or 0) > tokens and not repeats:
             raise ConfigError(
                 f"`warmup_tokens` is {stage.warmup_tokens:,}, but the stage has {tokens:,} tokens, so it "
                 "would never reach its `seq_len`. Shorten the warm-up, or lengthen the stage."
             )
-        self.notes += self._notes(stage, capped)
+        self._notes_by_stage[stage.name] = list(self._notes(stage, epochs, capped))
+        return Course(stage, stage, epochs, at_start, carried, capped, repeats)
 
-    def _rows_left(self, extent: Extent) -> int:
-        assert extent.max_passes is not None
-        readings = self._readings[extent.corpus]
-        own = readings[extent.position]
-        elsewhere = sum(each.passes for each in readings.values() if each is not own)
-        return own.rows_until(extent.max_passes - elsewhere, extent)
-
-    def _limits(self, extents: Sequence[Extent], asked: Floats) -> list[int | None]:
-        """The most rows of each draw in an epoch. Names of one corpus share what it has left."""
-        wanted = asked.cumsum(axis=0)[-1].tolist()
-        together = Counter[str]()
-        for extent, rows in zip(extents, wanted, strict=True):
-            together[extent.corpus] += rows
-        return [
-            int(self._rows_left(extent) * (rows and rows / together[extent.corpus]))
-            if extent.max_passes
-            else None
-            for extent, rows in zip(extents, wanted, strict=True)
-        ]
-
-    def _notes(self, stage: StageSettings, capped: list[str]) -> Iterator[str]:
-        epochs, total = self.by_stage[stage.name], self.tokens_in(stage.name)
+    def _notes(self, stage: StageSettings, epochs: list[Epoch], capped: list[str]) -> Iterator[str]:
+        total = epochs[-1].tokens_after
         slack = max(stage.lengths) * (1 if stage.has_source and not stage.is_ramped else math.inf)
         for number, (name, share) in enumerate(self.shares[stage.name].items()):
             tokens = sum(epoch.draws[number].rows * epoch.seq_len for epoch in epochs)

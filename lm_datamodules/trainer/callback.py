@@ -17,8 +17,9 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from lm_datamodules.batches.identity import Identity, identity_of, resume
+from lm_datamodules.batches.identity import Identity, identity_of
 from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.batches.resuming import resume
 from lm_datamodules.batches.run import checked_run
 from lm_datamodules.errors import ResumeError
 from lm_datamodules.files.names import is_url
@@ -28,11 +29,12 @@ from lm_datamodules.trainer import internals
 from lm_datamodules.trainer.checkpoints import CHECKPOINT_KEY as CHECKPOINT_KEY
 from lm_datamodules.trainer.chronicle import Baselines, Chronicle
 from lm_datamodules.trainer.generators import Generators
+from lm_datamodules.trainer.pilot import Pilot
 from lm_datamodules.trainer.position import Cursor, Position
 from lm_datamodules.trainer.ranks import all_failed_alike
 from lm_datamodules.trainer.settings import check_accumulation, scheduler_in, settings_of
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3  # A run with no decision is written as 2, which has all that it needs.
 
 logger = logging.getLogger("lm_datamodules")
 
@@ -40,6 +42,7 @@ logger = logging.getLogger("lm_datamodules")
 class CurriculumCallback(Callback):
     curriculum: OpenCurriculum
     cursor: Cursor  # From the first fit on.
+    pilot: Pilot
 
     def __init__(self) -> None:
         self.chronicle, self._generators = Chronicle(History()), Generators()
@@ -71,6 +74,7 @@ class CurriculumCallback(Callback):
             position = self.cursor.position
             self._to_resume = identity_of(self.cursor.run.curriculum, position.epochs_begun)
         self.cursor, self._scored, self._started = Cursor(run, position), None, time.time()
+        self.pilot = Pilot(trainer, self.cursor, self.chronicle, self._generators)
         self._epoch_limit.lower(trainer, epochs)
         trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
@@ -104,7 +108,8 @@ class CurriculumCallback(Callback):
             if fitting:
                 raise ResumeError(
                     "This checkpoint holds no data position, so resuming would repeat or skip batches. It "
-                    "wasn't trained with these DataModules: load its weights and start a new run instead."
+                    "wasn't trained with these DataModules: start a new run from its weights, with `fit "
+                    "--init_from`."
                 )
             self._scored = History(), 0, {}
             return
@@ -113,15 +118,21 @@ class CurriculumCallback(Callback):
                 f"This checkpoint's data position has format {saved['format']}, and this release reads up to "
                 f"format {CHECKPOINT_FORMAT}. Upgrade lm-datamodules."
             )
+        if missing := [key for key in ("position", "identity", "history") if key not in saved]:
+            raise ResumeError(
+                f"This checkpoint's data position has format {saved['format']}, but no {missing[0]!r}. It is "
+                "damaged: take another."
+            )
         history = History.from_dict(saved["history"])
         if not fitting:
             self._scored = history, saved["position"]["step"], saved["identity"]
             return
         self.cursor.position = Position(**saved["position"])
-        self.chronicle = Chronicle(history, self.cursor.position.row)
+        self.chronicle = self.pilot.chronicle = Chronicle(history, self.cursor.position.row)
         self._generators.load(saved["random"])
         self._to_resume, self._saved_metrics = saved["identity"], saved["metrics"]
         self._rewind(checkpoint["loops"]["fit_loop"])
+        self._stop_with_the_run(trainer)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -133,7 +144,7 @@ class CurriculumCallback(Callback):
             self._follow(trainer)  # The exception may have come between a step and the batch's end.
         self.chronicle.catch_up(cursor)
         checkpoint[CHECKPOINT_KEY] = {
-            "format": CHECKPOINT_FORMAT,
+            "format": CHECKPOINT_FORMAT if cursor.run.curriculum.decisions else 2,
             "started": self._started,  # Tells the newest fit's checkpoints from others, whatever a copy does.
             "position": asdict(cursor.position),
             "identity": identity_of(cursor.run.curriculum, cursor.position.epochs_begun),
@@ -150,13 +161,15 @@ class CurriculumCallback(Callback):
             if trainer.global_step != position.step:
                 raise ResumeError("This Trainer has already trained on other data. Make a new Trainer.")
             internals.rewind_live(trainer, self._rewind)
+            self._stop_with_the_run(trainer)
         internals.forget_loaders(trainer)
-        self._control = internals.LoopControl(trainer, self._is_validation_due)
+        self._control = internals.LoopControl(trainer, self.pilot)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._restoring = False
         # Lightning doesn't start a resumed epoch again.
         self._enter_epoch(trainer)
+        self.pilot.begin()
+        self._restoring = False
         if self.cursor.position.row:
             _restart_weight_averaging(trainer, pl_module)
         # EarlyStopping and ModelCheckpoint may still have to act on the last validation.
@@ -181,6 +194,7 @@ class CurriculumCallback(Callback):
         if not internals.only_updates_statistics(trainer):
             check_accumulation(trainer, self.cursor.batching.accumulation)
             self._generators.begin_batch(trainer)
+            self.pilot.log_shares(pl_module)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         # Once more, since other callbacks' `on_train_batch_start` comes after ours.
@@ -204,6 +218,7 @@ class CurriculumCallback(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
             self.cursor.position.validation_due = False
+            self.pilot.follow_rules()
             self.chronicle.write(self._folder)
             assert self._control is not None
             self._control.note_validation()
@@ -212,6 +227,8 @@ class CurriculumCallback(Callback):
         self._generators.restore_once(trainer)
         if self.cursor.position.epoch_done:  # Lightning also ends the epoch when `max_steps` interrupts it.
             self._roll_over(self.cursor.position.epoch + 1)
+            self.pilot.between_epochs = True
+            self._stop_with_the_run(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.chronicle.catch_up(self.cursor)
@@ -241,16 +258,28 @@ class CurriculumCallback(Callback):
         if self._control is not None:
             self._control.release()
 
-    def _is_validation_due(self) -> bool:
-        return self.cursor.position.validation_due
-
     def _rewind(self, loops: dict[str, Any]) -> None:
         if self._to_resume is not None:
-            resume(self.curriculum, self._to_resume)
+            at, settings, tokens = (
+                self.cursor.position,
+                self.cursor.run.settings,
+                self.chronicle.history.tokens,
+            )
+            accepted = resume(
+                self.curriculum, self._to_resume, at.place, settings, step=at.step, tokens=tokens
+            )
+            if accepted is not None:
+                at.epoch, at.row, at.epoch_done = accepted
+                self.chronicle.accept(self.curriculum.decisions[-1], self.cursor)
             self.chronicle.drop_changed_sets(self._to_resume, self.curriculum)
         self.cursor.rewind(loops)
         self._generators.end_step()
         self.chronicle.catch_up(self.cursor)
+
+    def _stop_with_the_run(self, trainer: Trainer) -> None:
+        """A decision may have ended a stage that was to repeat until the Trainer stops."""
+        if self.curriculum.endless and not self.cursor.run.schedule.endless:
+            self._epoch_limit.lower(trainer, len(self.cursor.run.schedule.epochs))
 
     def _enter_epoch(self, trainer: Trainer) -> None:
         if self.cursor.position.epoch not in self.cursor.run.schedule:
@@ -263,6 +292,7 @@ class CurriculumCallback(Callback):
         if even_without_step or trainer.global_step != self.cursor.position.step:
             self.cursor.follow(trainer)
             self._generators.end_step()
+            self.pilot.act()
 
     def _roll_over(self, epoch: int) -> None:
         self.chronicle.catch_up(self.cursor)

@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 
 from lm_datamodules.batches.identity import Identity, scores_alike
 from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.decisions import Decision
 from lm_datamodules.errors import LMDataWarning
-from lm_datamodules.history import History, HistoryWriter, StageRecord
+from lm_datamodules.history import History, HistoryWriter, StageRecord, Validation
 from lm_datamodules.sampling.schedule import Epoch
 from lm_datamodules.trainer.position import Cursor
 
 # A ramp is recorded in this many slices, unless that leaves a slice fewer rows than the second figure.
 _SLICES, _LEAST_SLICE_ROWS = 40, 100
+# And a stage whose mix is steered in at most about this many.
+_MOST_SLICES = 200
 
 
 class Baselines(NamedTuple):
@@ -23,9 +26,10 @@ class Baselines(NamedTuple):
 
     @classmethod
     def of(cls, history: History, step: int, curriculum: OpenCurriculum) -> "Baselines":
-        lowest = {
-            name: loss for name, loss in history.lowest_losses(step).items() if name not in curriculum.stages
-        }
+        # A stage with no epochs is a mere corpus, where step 0 says what the model knew of it.
+        from_start = bool(history.validations) and history.validations[0].step == 0
+        own = {name for name, stage in curriculum.stages.items() if stage.seq_lens or not from_start}
+        lowest = {name: loss for name, loss in history.lowest_losses(step).items() if name not in own}
         return cls(history.stage_end_losses(), lowest)
 
     @property
@@ -46,18 +50,63 @@ class Chronicle:
         self.history, self.row, self._writer = history, row, HistoryWriter(history)
 
     def catch_up(self, cursor: Cursor) -> None:
-        at, stages = cursor.position, self.history.stages
+        at = cursor.position
         self.history.finished = cursor.progress().step == cursor.run.total_steps
+        self.history.decisions = cursor.run.curriculum.decisions
         if at.row == self.row:
             return
         schedule = cursor.run.schedule
         epoch = schedule[at.epoch]
-        if not stages or stages[-1].name != epoch.stage.name:
-            stages.append(StageRecord(epoch.stage.name, schedule.shares[epoch.stage.name]))
-        _count(stages[-1].tokens, epoch, self.row, at.row)
-        if epoch.stage.is_ramped:
-            _count_slices(stages[-1].slices, epoch, self.row, at.row, schedule.tokens_in(epoch.stage.name))
+        record, course = self._record(epoch.stage.name, cursor), schedule.courses[epoch.stage.name]
+        if course.is_remixed:
+            width = course.epochs[-1].tokens_after // _SLICES if course.mixing.is_ramped else None
+            _extend_slices(record, epoch, self.row, at.row, width)
+        elif epoch.stage.is_ramped:
+            _count_slices(record.slices, epoch, self.row, at.row, schedule.tokens_in(epoch.stage.name))
+        _count(record.tokens, epoch, self.row, at.row)
         self.row = at.row
+
+    def note(self, decision: Decision, cursor: Cursor) -> None:
+        """Begin a slice where the mix changes."""
+        stages, course = self.history.stages, cursor.run.schedule.courses[decision.stage]
+        if course.is_remixed and stages and stages[-1].name == decision.stage:
+            slices = stages[-1].slices = stages[-1].slices or [dict(stages[-1].tokens)]
+            if sum(slices[-1].values()) * _MOST_SLICES > cursor.run.schedule.tokens_in(decision.stage):
+                slices.append({})
+
+    def close_stage(self, cursor: Cursor) -> bool:
+        """Record the end of a stage that a decision has ended. True if that still takes a validation."""
+        history, progress, step = self.history, cursor.progress(), cursor.position.step
+        self.catch_up(cursor)
+        name = progress.stage
+        if not (progress.stage_ended and any(each.stage == name for each in reversed(history.decisions))):
+            return False
+        self._record(name, cursor)
+        if any(end.stage == name for end in history.stage_ends()):
+            return False
+        if not history.validations or history.validations[-1].step != step:
+            return True
+        sets = {key: dict(scores) for key, scores in history.validations[-1].sets.items()}
+        sets.get(name, {})["forgetting"] = 0.0
+        history.add(Validation(step, history.tokens, name, True, sets))
+        return False
+
+    def accept(self, decision: Decision, cursor: Cursor) -> None:
+        """New settings may take a stage on beyond its end, which then is none."""
+        self.row = cursor.position.row
+        self.note(decision, cursor)
+        _, stop = cursor.run.span_of(decision.stage)
+        if stop is None or stop > cursor.run.steps_at(cursor.position.place):
+            for end in (end for end in self.history.stage_ends() if end.stage == decision.stage):
+                end.stage_end = False
+                end.sets.get(end.stage, {}).pop("forgetting", None)
+        self._writer = HistoryWriter(self.history)
+
+    def _record(self, name: str, cursor: Cursor) -> StageRecord:
+        stages = self.history.stages
+        if not stages or stages[-1].name != name:
+            stages.append(StageRecord(name, cursor.run.schedule.shares[name]))
+        return stages[-1]
 
     def drop_changed_sets(self, saved: Identity, curriculum: OpenCurriculum) -> None:
         """A corpus with no stage may be edited at a resume, and its old scores then mean nothing."""
@@ -90,6 +139,18 @@ def _warn_of_changed(
 def _count(tokens: dict[str, int], epoch: Epoch, start: int, stop: int) -> None:
     for name, rows in epoch.rows_by_corpus(start, stop).items():
         tokens[name] = tokens.get(name, 0) + rows * epoch.seq_len
+
+
+def _extend_slices(record: StageRecord, epoch: Epoch, start: int, stop: int, width: int | None) -> None:
+    """Add to the last slice, and begin another whenever the stage's tokens pass a multiple of `width`."""
+    slices, served = record.slices, sum(record.tokens.values())
+    slices += [{}] * (not slices)
+    while start < stop:
+        to_border = -((served % width - width) // epoch.seq_len) if width else stop - start + 1
+        rows = min(to_border, stop - start)
+        _count(slices[-1], epoch, start, start + rows)
+        slices += [{}] * (rows == to_border)
+        start, served = start + rows, served + rows * epoch.seq_len
 
 
 def _count_slices(

@@ -10,14 +10,15 @@ import signal
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from itertools import product
+from typing import Any, Protocol
 
 from lightning.fabric.utilities.distributed import _destroy_dist_connection
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lm_datamodules.trainer.ranks import Poll
+from lm_datamodules.trainer.ranks import Poll, decided_differently
 
 _PHASES = ("ready", "started", "processed", "completed")
 
@@ -139,6 +140,37 @@ def trainer_would_validate(trainer: Trainer) -> bool:
     return type(loop.epoch_loop)._should_check_val_fx(loop.epoch_loop, loop._data_fetcher)
 
 
+def validates_this_epoch(trainer: Trainer) -> bool:
+    """Whether the Trainer counts towards its validations within each epoch, and this one has some."""
+    timed = trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
+    by_batches = trainer.check_val_every_n_epoch is not None and not timed
+    return by_batches and trainer.fit_loop.epoch_loop._should_check_val_epoch()
+
+
+def would_log(trainer: Trainer) -> bool:
+    return trainer._logger_connector.should_update_logs and not trainer.fit_loop._should_accumulate()
+
+
+def stop_logging(trainer: Trainer, name: str) -> None:
+    """Lightning would give the loggers a figure of `training_step` again and again until the epoch ends."""
+    trainer.fit_loop.epoch_loop._results.pop(f"training_step.{name}", None)
+
+
+def validate_now(trainer: Trainer) -> None:
+    """Between two steps. The loggers get it at the step before, as they would a validation that was due."""
+    loop, first_iteration = trainer.fit_loop.epoch_loop, trainer._logger_connector._first_loop_iter
+    logged = loop._batches_that_stepped
+    trainer.validating, loop.val_loop.restarting, loop._batches_that_stepped = True, False, max(0, logged - 1)
+    loop.val_loop.run()
+    trainer.training, loop._batches_that_stepped = True, logged
+    trainer._logger_connector._first_loop_iter = first_iteration
+
+
+def step_epoch_schedulers(trainer: Trainer) -> None:
+    """Lightning does so in an epoch's last batch, if it knows by then that it is the last."""
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+
+
 def only_updates_statistics(trainer: Trainer) -> bool:
     """Whether this is the extra epoch in which StochasticWeightAveraging renews batch norms' statistics."""
     return bool(trainer.fit_loop._skip_backward)
@@ -154,6 +186,25 @@ def abandon_other_ranks(trainer: Trainer) -> None:
         atexit.register(launcher.kill, signal.SIGKILL)
 
 
+class Steered(Protocol):
+    """What `LoopControl` asks of a run."""
+
+    digest: int  # Of the decisions so far.
+
+    def is_validation_due(self) -> bool: ...
+
+    def epoch_batches(self) -> int | None:
+        """The batches that the present epoch has after those, if it is one of the curriculum's."""
+
+    def next_epoch(self) -> int:
+        """Called after an epoch's last hook."""
+
+    def settle(self) -> None:
+        """Called on every rank before an epoch's first batch, and after its last."""
+
+    def batch_refused(self) -> None: ...
+
+
 class LoopControl:
     """Takes over Lightning's decisions on when to validate, stop and requeue, for the length of a fit.
 
@@ -163,10 +214,12 @@ class LoopControl:
     Lightning acts on signals inside their handlers, and on a timed validation by each rank's own clock.
     Ranks then enter collectives at different points of a step, and wait for each other for ever. Here a
     handler only takes note, and the ranks compare notes and clocks before each batch.
+
+    They compare their decisions at the same time. Only then is the loop told where the epoch now ends.
     """
 
-    def __init__(self, trainer: Trainer, validation_due: Callable[[], bool]) -> None:
-        self._trainer, self._validation_due = trainer, validation_due
+    def __init__(self, trainer: Trainer, run: Steered) -> None:
+        self._trainer, self._run, self._validation_due = trainer, run, run.is_validation_due
         self.training_began = self.stopped_together = self._stop_wanted = self._requeue_wanted = False
         self._poll = Poll(trainer.strategy.root_device)
         self._validated_at = time.monotonic()
@@ -174,6 +227,8 @@ class LoopControl:
         self._replaced: list[tuple[object, str, object]] = [
             (loop, "_should_check_val_fx", self._should_validate),
             (loop, "advance", self._advance),
+            (loop, "run", self._run_epoch),
+            (trainer.fit_loop, "on_advance_end", self._end_epoch),
             (signals, "_slurm_sigusr_handler_fn", self._note_requeue),
         ]
         if trainer.world_size > 1:
@@ -207,7 +262,10 @@ class LoopControl:
         trainer: Any = self._trainer
         interval = trainer._val_check_time_interval
         time_is_up = interval is not None and time.monotonic() - self._validated_at >= interval
-        wanted = self._poll.ask(stop=self._stop_wanted, requeue=self._requeue_wanted, validate=time_is_up)
+        wishes = {"stop": self._stop_wanted, "requeue": self._requeue_wanted, "validate": time_is_up}
+        wanted = self._poll.ask(self._run.digest, **wishes)
+        if not self._poll.digests_agree:
+            raise decided_differently(f"step {trainer.global_step}")
         if interval is not None:  # Lightning also restarts its own clock with every epoch's loader.
             trainer._last_val_time = -math.inf if "validate" in wanted else math.inf
         if "requeue" in wanted:
@@ -219,8 +277,34 @@ class LoopControl:
             self._poll.withdraw("requeue")
         if "stop" in wanted:
             self._stop()
-        loop = trainer.fit_loop.epoch_loop
-        type(loop).advance(loop, data_fetcher)
+        loop, batches = trainer.fit_loop.epoch_loop, self._run.epoch_batches()
+        progress = loop.batch_progress
+        if batches is not None and not (loop.restarting and self._should_validate(data_fetcher)):
+            if progress.current.ready >= batches:
+                progress.is_last_batch = True
+                raise StopIteration
+            trainer.fit_loop.max_batches = data_fetcher.length = batches
+        try:
+            type(loop).advance(loop, data_fetcher)
+        except StopIteration:
+            if progress.current.ready > progress.current.started:
+                self._run.batch_refused()
+            raise
+
+    def _run_epoch(self, data_fetcher: Any) -> None:
+        loop = self._trainer.fit_loop.epoch_loop
+        self._run.settle()
+        type(loop).run(loop, data_fetcher)
+        loop.on_iteration_done()  # Or a resumed epoch with nothing left to do would pass for the next.
+        self._run.settle()
+
+    def _end_epoch(self) -> None:
+        """Pass over the epochs that decisions have left with no rows."""
+        loop = self._trainer.fit_loop
+        type(loop).on_advance_end(loop)
+        passed = max(0, self._run.next_epoch() - loop.epoch_progress.current.completed)
+        for tracker, phase in product((loop.epoch_progress.current, loop.epoch_progress.total), _PHASES):
+            setattr(tracker, phase, getattr(tracker, phase) + passed)
 
     def _stop(self) -> None:
         self.stopped_together = self._trainer._signal_connector.received_sigterm = True

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lm_datamodules.batches.run import Progress, Run
+from lm_datamodules.batches.run import Progress, Run, RunPlace
 from lm_datamodules.trainer import internals
 
 
@@ -28,6 +28,10 @@ class Position:
     @property
     def epochs_begun(self) -> int:
         return self.epoch + (self.row > 0)
+
+    @property
+    def place(self) -> RunPlace:
+        return RunPlace(self.epoch, self.row, self.epoch_done)
 
 
 class Cursor:
@@ -50,6 +54,13 @@ class Cursor:
     def enter_epoch(self) -> None:
         self.batching = self.run.batching(self.position.epoch, self.first_row(self.position.epoch))
 
+    def refresh(self) -> None:
+        """After a decision, which may have ended the epoch."""
+        if self.position.epoch in self.run.schedule:
+            self.enter_epoch()
+            self._batches = self.batching.start
+            self.position.epoch_done |= self._batches >= self.batching.stop
+
     def follow(self, trainer: Trainer) -> None:
         """Move past the batches that the Trainer has begun."""
         at = self.position
@@ -60,13 +71,22 @@ class Cursor:
         # A stage that repeats ends where the Trainer stops it.
         progress = self.progress()
         ends_stage = progress.stage_ended or progress.step == progress.total_steps
+        # Lightning counts on the epoch's full length, and would miss the end of a shortened one.
+        shortened = at.epoch_done and self._batches < self.batching.uncut.stop
+        cut = shortened and internals.validates_this_epoch(trainer)
         at.validation_due = trainer.enable_validation and (
-            ends_stage or internals.trainer_would_validate(trainer)
+            ends_stage or cut or internals.trainer_would_validate(trainer)
         )
 
     def roll_over(self, epoch: int) -> None:
-        at = self.position
-        at.epoch, at.row, at.epoch_done, at.validation_due = epoch, 0, False, False
+        """To that epoch, or the next with rows. A stage that has none at all still gets its turn to end."""
+        at, schedule = self.position, self.run.schedule
+        while epoch in schedule and not schedule[epoch].rows:
+            if schedule.by_stage[schedule[epoch].stage.name][0].index == epoch and not schedule.endless:
+                break
+            epoch += 1
+        at.epoch, at.row, at.validation_due = epoch, 0, False
+        at.epoch_done = epoch in schedule and not schedule[epoch].rows
         self._batches = 0
 
     def rewind(self, loops: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import count
 from typing import TypeVar
 
 import torch
@@ -13,6 +14,10 @@ _Value = TypeVar("_Value")
 
 # How long a failing rank waits to see whether all the others fail too.
 _FAILURE_SECONDS = 3
+# And one that has decided, where only the store can show that the others haven't.
+DECISION_SECONDS = 60
+
+_decisions = count()
 
 
 def is_distributed() -> bool:
@@ -44,23 +49,46 @@ def on_every_rank(work: Callable[[], _Value]) -> list[_Value]:
 
 
 def all_failed_alike(step: int) -> bool:
-    """Whether every rank has met an exception after the same collectives, so that they can still talk.
+    """Whether every rank has met an exception after the same collectives, so that they can still talk."""
+    try:
+        collectives = dist.distributed_c10d._get_default_group()._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        return _meet(f"failed/{step}/{collectives}", _FAILURE_SECONDS)
+    except (RuntimeError, ValueError):  # The rank that held the store has gone.
+        return False
+
+
+def check_all_decide(decision: str, where: str) -> None:
+    """For a decision that the other ranks may not be expecting. Every rank must come here with the same."""
+    if is_distributed():
+        key = f"decided/{next(_decisions)}"
+        first = dist.distributed_c10d._get_default_store().compare_set(
+            f"lm_datamodules/{key}/is", "", decision
+        )
+        if not _meet(key, DECISION_SECONDS, objects=first != decision.encode()):
+            raise decided_differently(where)
+
+
+def decided_differently(where: str) -> LMDataError:
+    return LMDataError(
+        f"The ranks have decided differently by {where}, and would train on different data. Make the same "
+        "`set_mix`, `end_stage` and `skip` calls on every rank, from figures that are the same on all, such "
+        "as validation losses or an all-reduced loss. The same holds for a -1 from `on_train_batch_start`."
+    )
+
+
+def _meet(name: str, seconds: float, objects: bool = False) -> bool:
+    """Whether every rank comes here in time, and none `objects`.
 
     It asks through the job's key-value store, since a collective would wait for ranks that are training.
     """
-    try:
-        store = dist.distributed_c10d._get_default_store()
-        collectives = dist.distributed_c10d._get_default_group()._get_sequence_number_for_group()  # type: ignore[attr-defined]
-        key, deadline = f"lm_datamodules/failed/{step}/{collectives}", time.monotonic() + _FAILURE_SECONDS
-        failed = store.add(key, 1)
-        while failed < dist.get_world_size() and time.monotonic() < deadline:
-            time.sleep(0.05)
-            failed = store.add(key, 0)
-        # The first verdict stands, so that a latecomer doesn't count on a rank that has given up.
-        verdict = "all" if failed == dist.get_world_size() else "some"
-        return store.compare_set(f"{key}/verdict", "", verdict) == b"all"
-    except (RuntimeError, ValueError):  # The rank that held the store has gone.
-        return False
+    store, ranks = dist.distributed_c10d._get_default_store(), dist.get_world_size()
+    key, deadline, pause = f"lm_datamodules/{name}", time.monotonic() + seconds, 0.0005
+    come = store.add(key, ranks + 1 if objects else 1)
+    while come < ranks and time.monotonic() < deadline:
+        time.sleep(pause := min(2 * pause, 0.05))
+        come = store.add(key, 0)
+    # The first verdict stands, so that a latecomer doesn't count on a rank that has given up.
+    return store.compare_set(f"{key}/verdict", "", "all" if come == ranks else "some") == b"all"
 
 
 class Poll:
@@ -68,26 +96,32 @@ class Poll:
 
     With several ranks, `ask` gives the answer to the last call. The device then has a whole batch queued
     behind that collective, so reading it leaves the device no idle time.
+
+    It also sums the digests of the ranks' decisions. Only a rank whose own has changed waits for that sum.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._answers: dict[str, torch.Tensor] = {}
+        self._digest, self.digests_agree = 0, True
         self._arrived = torch.cuda.Event() if device.type == "cuda" else None  # type: ignore[no-untyped-call]
 
-    def ask(self, **wishes: bool) -> set[str]:
+    def ask(self, digest: int, **wishes: bool) -> set[str]:
         if not is_distributed():
             return {name for name, wanted in wishes.items() if wanted}
         if self._arrived is not None:
             self._arrived.synchronize()
-        agreed = {name for name, count in self._answers.items() if count.numpy()}
+        agreed = {name for name, votes in self._answers.items() if votes.numpy()}
         on_cuda = self._arrived is not None
-        counts = torch.tensor(list(wishes.values()), dtype=torch.int32, pin_memory=on_cuda)
+        counts = torch.tensor([digest, *wishes.values()], dtype=torch.int64, pin_memory=on_cuda)
         counts = counts.to(self._device, non_blocking=on_cuda)
         dist.all_reduce(counts)
-        self._answers = dict(zip(wishes, counts.to("cpu", non_blocking=on_cuda), strict=True))
+        waits, self._digest = not on_cuda or digest != self._digest, digest
+        digests, *answers = counts.to("cpu", non_blocking=not waits)
+        self._answers = dict(zip(wishes, answers, strict=True))
         if self._arrived is not None:
             self._arrived.record()
+        self.digests_agree = not waits or int(digests.numpy()) == digest * dist.get_world_size()
         return agreed
 
     def withdraw(self, name: str) -> None:

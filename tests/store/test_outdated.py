@@ -5,15 +5,17 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lm_models import GPTModule
 
-from lm_datamodules import FileSource
+from lm_datamodules import FileSource, inspect
 from lm_datamodules.cli.config import config_parser, load_data
 from lm_datamodules.errors import FormatError, StoreError
 from lm_datamodules.sources.records import DocumentReader
 from tests.store.helpers import build, ids, shard_stamps
+from tests.support.data import ready
 from tests.support.training import trainer
 
 SETTINGS = {"tokenizer": "tokenizer", "val_fraction": 0}
@@ -140,3 +142,19 @@ def test_a_checkpoints_store_is_not_repaired_with_other_tokens():
             next(manifest.parent.glob("*.shard")).unlink()
     with pytest.raises(StoreError, match="can't add to it"):
         fit("step3.ckpt")
+
+
+def test_plan_inspect_and_a_plain_loop_open_the_checkpoints_store():
+    def labels(step, **options):
+        return [row.labels for row in inspect(configured(), step, **options).batches[0].rows]
+
+    steps = range(3, len(as_released()))
+    assert [labels(step, ckpt_path="step3.ckpt") for step in steps] == as_released()[3:]
+    assert [labels(step) for step in steps] != as_released()[3:]
+    saved, data = torch.load("step3.ckpt", weights_only=True)["lm_datamodules"], ready(configured())
+    state = saved["position"] | {"identity": saved["identity"]}
+    loader = data.train_dataloader(state["epoch"])
+    loader.load_state_dict(state)
+    loaders = [loader, *map(data.train_dataloader, range(state["epoch"] + 1, data.num_epochs))]
+    assert [batch["labels"].tolist() for each in loaders for batch in each] == as_released()[3:]
+    assert loader.state_dict()["identity"]["outdated"]
