@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import Tensor
 
@@ -79,14 +80,12 @@ class GPTModule(LanguageModule):
         self._check_settings()
         self.gpt: GPT | None = None
 
+    def configure_callbacks(self) -> list[Callback]:
+        self._check_strategy()  # The first hook: no text has been tokenized yet.
+        return super().configure_callbacks()
+
     def setup(self, stage: str) -> None:
-        strategy = self.trainer.strategy
-        sharded = isinstance(strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy)
-        if stage == "fit" and sharded and self.hparams["optimizer"] == "muon":
-            raise ConfigError(
-                f"Muon needs each matrix whole, and {type(strategy).__name__} splits them. Use DDP, or set "
-                "`optimizer: adamw`."
-            )
+        self._check_strategy()  # Again, since subclasses often replace one of the two hooks.
         super().setup(stage)
 
     def configure_model(self) -> None:
@@ -137,6 +136,15 @@ class GPTModule(LanguageModule):
             raise ConfigError(
                 f"The checkpoint's `optimizer` is {saved['optimizer']}, and this one "
                 f"{self.hparams['optimizer']}. Keep it, or start a new run with `fit --init_from`."
+            )
+
+    def _check_strategy(self) -> None:
+        strategy = self.trainer.strategy
+        sharded = isinstance(strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy)
+        if self.trainer.state.fn == "fit" and sharded and self.hparams["optimizer"] == "muon":
+            raise ConfigError(
+                f"Muon needs each matrix whole, and {type(strategy).__name__} splits them. Use DDP, or set "
+                "`optimizer: adamw`."
             )
 
     def _losses(self, input_ids: Tensor, position_ids: Tensor | None, labels: Tensor) -> Losses:

@@ -74,13 +74,14 @@ def test_two_ranks_learn_what_one_does_and_resume(tmp_path, data):
 
 
 @pytest.mark.slow
-def test_a_strategy_that_splits_matrices_is_refused():
+def test_a_strategy_that_splits_matrices_is_refused_before_tokenizing(cache):
     # In a process of its own, since a strategy leaves its variables in the environment.
     command = ("-m", "lm_datamodules", "fit", "--config=demo", "--config=modern", "--trainer.logger=false")
     strategy = "{class_path: lightning.pytorch.strategies.ModelParallelStrategy}"
     sharded = (f"--trainer.strategy={strategy}", "--trainer.accelerator=cpu", "--trainer.devices=1")
     output = run_python(*command, *sharded, succeeds=False, env={"MASTER_PORT": str(free_port())})
     assert "error: Muon needs each matrix whole, and ModelParallelStrategy" in output
+    assert list(cache.iterdir()) == []
 
 
 @pytest.mark.parametrize("change", [{"optimizer": "muon"}, {"architecture": "modern"}], ids=str)
