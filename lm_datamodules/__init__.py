@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lm_datamodules.analysis.inspect import inspect
     from lm_datamodules.analysis.plan import plan
     from lm_datamodules.analysis.report import report
+    from lm_datamodules.cli.compare import compare
     from lm_datamodules.corpus import Corpus
     from lm_datamodules.curriculum import CurriculumDataModule
     from lm_datamodules.errors import LMDataError, LMDataWarning
@@ -53,6 +54,7 @@ __all__ = [
     "TokenArraySource",
     "TokenFileSource",
     "WikiTextDataModule",
+    "compare",
     "inspect",
     "plan",
     "report",
@@ -62,6 +64,7 @@ __all__ = [
 _MODULES = (
     *("errors", "sources", "sources.tokens", "sources.hub", "analysis.report"),
     *("corpus", "stage", "curriculum", "metrics", "presets", "analysis.plan", "analysis.inspect"),
+    "cli.compare",
 )
 
 

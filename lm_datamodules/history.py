@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm_datamodules.decisions import Decision, log_text, read_log
 from lm_datamodules.errors import LMDataError
@@ -12,6 +12,7 @@ from lm_datamodules.files.writing import atomic_write
 
 HISTORY_FILE = "curriculum.json"
 HISTORY_FORMAT = 3  # A run with no decision is written as 2, which has all that it needs.
+_OPTIONAL = ("decisions", "sets", "training")
 
 
 @dataclass
@@ -42,14 +43,30 @@ class StageRecord:
     slices: list[dict[str, int]] = field(default_factory=list)
 
 
+class TrainingPoint(NamedTuple):
+    """The loss of optimizer step `step` on its last batch on rank 0, and its first learning rate."""
+
+    step: int
+    tokens: int
+    loss: float
+    rate: float
+
+
 @dataclass
 class History:
-    """The stages begun, the validations done and the decisions made, in order."""
+    """The stages begun, the validations done and the decisions made, in order.
+
+    Attributes:
+        sets: For each validation set, a hash of its `text` and one of its `rows`.
+        training: Some of the steps that the Trainer logs: at most 128 each time their number doubles.
+    """
 
     stages: list[StageRecord] = field(default_factory=list)
     validations: list[Validation] = field(default_factory=list)
     finished: bool = False
     decisions: list[Decision] = field(default_factory=list)
+    sets: dict[str, dict[str, str]] = field(default_factory=dict)
+    training: list[TrainingPoint] = field(default_factory=list, compare=False)
 
     @property
     def tokens(self) -> int:
@@ -83,10 +100,9 @@ class History:
         return lowest
 
     def to_dict(self) -> dict[str, Any]:
-        saved = {"format": self.format, **asdict(self)}
-        if not self.decisions:
-            del saved["decisions"]
-        return saved
+        saved = {"format": self.format, **asdict(replace(self, training=[]))}
+        saved["training"] = list(map(list, self.training))
+        return {key: value for key, value in saved.items() if value or key not in _OPTIONAL}
 
     @property
     def format(self) -> int:
@@ -106,6 +122,8 @@ class History:
             [Validation(**validation) for validation in validations],
             saved["finished"],
             read_log(saved.get("decisions", [])),
+            saved.get("sets", {}),
+            [TrainingPoint(*point) for point in saved.get("training", ())],
         )
 
     def save(self, folder: Path) -> None:

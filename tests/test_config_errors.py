@@ -36,7 +36,17 @@ data:
       replay_ratio: 0.25
 """
 RUN = ("--config", "run.yaml")
-WITH_CONFIG = ("fit", "validate", "test", "prepare", "plan", "inspect", "export", "train-tokenizer")
+WITH_CONFIG = (
+    "fit",
+    "validate",
+    "test",
+    "prepare",
+    "plan",
+    "inspect",
+    "export",
+    "train-tokenizer",
+    "compare",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -11,13 +11,21 @@ from pathlib import Path
 import jinja2
 
 from lm_datamodules.analysis.report_runs import Comparison, load_runs
-from lm_datamodules.analysis.report_tables import MatrixRow, final_rows, matrix_rows, mix_rows
+from lm_datamodules.analysis.report_tables import PANELS, MatrixRow, final_rows, matrix_rows, mix_rows
 from lm_datamodules.errors import ConfigError, LMDataError, LMDataWarning, import_extra
 from lm_datamodules.files.writing import atomic_write
 from lm_datamodules.terminal import one_line
+from lm_datamodules.values import check_choice
+
+_FIGURES = ("svg", "pdf", "png")
 
 
-def report(runs: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str] = "report.html") -> Path:
+def report(
+    runs: Sequence[str | os.PathLike[str]],
+    output: str | os.PathLike[str] = "report.html",
+    *,
+    panels: Sequence[str] | None = None,
+) -> Path:
     """Write an HTML page that compares runs, and its figure as a PNG of the same name.
 
     What the page notes about the runs (a version left out, an unfinished run) is also an `LMDataWarning`.
@@ -26,31 +34,41 @@ def report(runs: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str
         runs: Each is a `curriculum.json`, a folder that holds one or more at any depth, or a glob of those.
             A run is labelled by its folder's name, or by a string `LABEL=PATH`. Runs that share a label
             are treated as seeds.
-        output: The page's path, ending in `.html`.
+        output: The page's path, ending in `.html`. With `.svg`, `.pdf` or `.png`, only the figure is written.
+        panels: Some of `validation`, `forgetting`, `loss`, `lr`, `mix` and `mean`. Unset, all.
 
     Returns:
-        The page's path.
+        The output's path.
     """
     comparison = load_runs(runs)
-    page, _ = write_report(comparison, Path(output))
+    page, *_ = write_report(comparison, Path(output), panels)
     for note in comparison.notes:
         warnings.warn(one_line(note), LMDataWarning, stacklevel=2)
     return page
 
 
-def write_report(comparison: Comparison, page: Path) -> tuple[Path, Path]:
-    """Write the page and the PNG, and return their paths."""
-    if page.suffix.lower() not in (".html", ".htm"):
+def write_report(comparison: Comparison, output: Path, panels: Sequence[str] | None = None) -> list[Path]:
+    """Write the page and the PNG, or the figure alone, and return their paths."""
+    kind = output.suffix.lower().removeprefix(".")
+    if kind not in ("html", "htm", *_FIGURES):
         raise ConfigError(
-            f"The report's output, '{one_line(page)}', must end in .html. The PNG is written beside it."
+            f"The report's output, '{one_line(output)}', must end in .html, for a page with a PNG beside "
+            "it, or in .svg, .pdf or .png for the figure alone."
         )
+    chosen = [panels] if isinstance(panels, str) else panels or PANELS
+    for panel in chosen:
+        check_choice("panels", panel, PANELS)
     import_extra("matplotlib", "report", "A report")
-    from lm_datamodules.analysis.report_figure import colour, render
+    from lm_datamodules.analysis.report_figure import render
+    from lm_datamodules.analysis.report_timeline import colour
 
-    images = render(comparison)
-    html = _page(comparison, images.svg, [colour(index) for index in range(len(comparison.groups))])
-    picture = page.with_suffix(".png")
-    for path, content in ((page, html.encode()), (picture, images.png)):
+    if kind in _FIGURES:
+        files = {output: render(comparison, [kind], chosen)[0]}
+    else:
+        png, svg = render(comparison, ["png", "svg"], chosen)
+        html = _page(comparison, svg, [colour(index) for index in range(len(comparison.groups))])
+        files = {output: html.encode(), output.with_suffix(".png"): png}
+    for path, content in files.items():
         try:
             with atomic_write(path) as file:
                 file.write(content)
@@ -58,7 +76,7 @@ def write_report(comparison: Comparison, page: Path) -> tuple[Path, Path]:
             raise LMDataError(
                 f"Can't write {one_line(path)}: {error.strerror}. Choose another output."
             ) from error
-    return page, picture
+    return list(files)
 
 
 def _page(comparison: Comparison, svg: bytes, colours: list[str]) -> str:

@@ -11,6 +11,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+from lm_datamodules.analysis.experiment.verdict import Verdict
+from lm_datamodules.analysis.report_sets import corpus_of, tell_sets_apart
 from lm_datamodules.decisions import Decision
 from lm_datamodules.errors import ConfigError, LMDataError
 from lm_datamodules.history import HISTORY_FILE, History, Validation
@@ -85,6 +87,7 @@ class Comparison:
 
     groups: list[Group]
     notes: list[str]
+    verdict: Verdict | None = None
 
     @property
     def runs(self) -> list[RecordedRun]:
@@ -96,7 +99,9 @@ class Comparison:
 
     @property
     def sets(self) -> list[str]:
-        return unique(name for validation in self.validations for name in validation.sets)
+        names = unique(name for validation in self.validations for name in validation.sets)
+        corpora = unique(map(corpus_of, names))
+        return sorted(names, key=lambda name: corpora.index(corpus_of(name)))
 
     @property
     def forgettable_sets(self) -> list[str]:
@@ -105,7 +110,7 @@ class Comparison:
             name
             for validation in self.validations
             for name, scores in validation.sets.items()
-            if "forgetting" in scores and name != validation.stage
+            if "forgetting" in scores and corpus_of(name) != validation.stage
         }
         return [name for name in self.sets if name in later]
 
@@ -147,7 +152,21 @@ def load_runs(arguments: Sequence[str | os.PathLike[str]]) -> Comparison:
     for (label, resolved), run in found.items():
         by_label[label or names[run.file]][resolved] = run
     groups = [Group(label, list(runs.values())) for label, runs in by_label.items()]
-    return Comparison(groups, unique(notes + [note for group in groups for note in _group_notes(group)]))
+    return comparison_of(groups, notes)
+
+
+def comparison_of(groups: list[Group], notes: Sequence[str] = ()) -> Comparison:
+    of_sets = tell_sets_apart([(group.label, run.history) for group in groups for run in group.runs])
+    return Comparison(
+        groups, unique([*of_sets, *notes, *(note for each in groups for note in _group_notes(each))])
+    )
+
+
+def furthest_run(folder: Path) -> RecordedRun | None:
+    """In a folder that holds one run, with a version for each time that it was started."""
+    files = list(_history_files(folder)) if folder.is_dir() else []
+    runs = [(_read(file), file.stat().st_mtime) for file in files]
+    return max(runs, key=lambda each: (each[0].history.tokens, each[1]))[0] if runs else None
 
 
 def _split_label(argument: str | os.PathLike[str]) -> tuple[str | None, list[Path]]:
@@ -236,6 +255,8 @@ def _check(history: History) -> None:
             (decision.action, str),
             (decision.reason, str),
         ]
+    fields += [(identity[key], str) for identity in history.sets.values() for key in ("text", "rows")]
+    fields += [(value, (int, float)) for point in history.training for value in point]
     for value, kind in fields:
         if not isinstance(value, kind):
             raise TypeError(f"unexpected value {value!r}")

@@ -11,6 +11,7 @@ from lm_datamodules.history import Validation
 from lm_datamodules.terminal import format_table
 
 MISSING = "-"
+PANELS = ("validation", "forgetting", "loss", "lr", "mix", "mean", "verdict")
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ COMMANDS = {
     "plan": "Show what a config will train on",
     "inspect": "Show the text of one optimizer step",
     "report": "Draw what runs learned and forgot",
+    "compare": "Run a config against fair controls, and say whether it helped",
     "cache": "List, verify or remove cached stores",
     "export": "Write the tokens in another trainer's format",
     "export-model": "Write a checkpoint as a transformers model",

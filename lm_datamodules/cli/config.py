@@ -38,11 +38,11 @@ _QuotingDumper.add_implicit_resolver(
 )
 
 
-def _dump(config: Any) -> str:
+def dump_yaml(config: Any) -> str:
     return yaml.dump(config, Dumper=_QuotingDumper, allow_unicode=True, sort_keys=False)
 
 
-set_dumper("yaml", _dump)
+set_dumper("yaml", dump_yaml)
 
 
 def add_model_and_data(parser: ArgumentParser) -> None:
@@ -114,7 +114,7 @@ def parse(parser: ArgumentParser, args: Sequence[str], subparser: ArgumentParser
         config = parser.parse_object(update, config)
     if printing:
         dumped = get_loader("yaml")(parser.dump(config, skip_none=False))
-        print(_dump(dumped[command[0]] if command else dumped), end="")
+        print(dump_yaml(dumped[command[0]] if command else dumped), end="")
         raise SystemExit(0)
     return config
 

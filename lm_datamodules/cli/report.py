@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lm_datamodules.analysis.report import write_report
 from lm_datamodules.analysis.report_runs import load_runs
-from lm_datamodules.analysis.report_tables import summary
+from lm_datamodules.analysis.report_tables import PANELS, summary
 from lm_datamodules.terminal import one_line
 
 
@@ -27,13 +27,20 @@ def main(args: list[str]) -> None:
         type=Path,
         default="report.html",
         metavar="FILE",
-        help="the page to write; the PNG goes beside it (default: %(default)s)",
+        help="the page to write, with a PNG beside it; or a .svg, .pdf or .png for the figure alone "
+        "(default: %(default)s)",
+    )
+    parser.add_argument(
+        "--panels",
+        type=lambda text: [name.strip().lower() for name in text.split(",")],
+        metavar="A,B",
+        help=f"some of {', '.join(PANELS[:-1])} (default: all)",
     )
     options = parser.parse_intermixed_args(args)
 
     comparison = load_runs(options.runs)
-    page, picture = write_report(comparison, options.output)
+    written = write_report(comparison, options.output, options.panels)
     print(summary(comparison), end="\n\n")
     for note in comparison.notes:
         print(f"Note: {one_line(note)}")
-    print(f"Wrote {one_line(page)} and {one_line(picture)}")
+    print(f"Wrote {' and '.join(map(one_line, written))}")

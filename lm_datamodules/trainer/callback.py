@@ -5,6 +5,7 @@ It goes first among the callbacks, so that it has moved before any other saves a
 """
 
 import logging
+import math
 import time
 from dataclasses import asdict
 from functools import partial
@@ -21,6 +22,7 @@ from lm_datamodules.batches.identity import Identity, identity_of
 from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.batches.resuming import resume
 from lm_datamodules.batches.run import checked_run
+from lm_datamodules.batches.sets import validation_sets
 from lm_datamodules.errors import ResumeError
 from lm_datamodules.files.names import is_url
 from lm_datamodules.history import History
@@ -52,6 +54,7 @@ class CurriculumCallback(Callback):
         self._restoring = False  # From the start of a fit until all of its checkpoint is in place.
         self._to_resume: Identity | None = None  # What the run had seen, where this fit goes on from it.
         self._saved_metrics: dict[str, Tensor] = {}
+        self._rate: float | Tensor = math.nan  # Of the last step.
         # The checkpoint being scored: its history, its step, and the data that it was scored on.
         self._scored: tuple[History, int, Identity] | None = None
 
@@ -168,6 +171,7 @@ class CurriculumCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning doesn't start a resumed epoch again.
         self._enter_epoch(trainer)
+        self.chronicle.history.sets = validation_sets(self.curriculum)
         self.pilot.begin()
         self._restoring = False
         if self.cursor.position.row:
@@ -204,7 +208,11 @@ class CurriculumCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if not internals.only_updates_statistics(trainer):
-            self._follow(trainer, even_without_step=batch_idx + 1 == self.cursor.batching.stop)
+            loss = outputs.get("loss") if isinstance(outputs, dict) else None
+            self._follow(trainer, batch_idx + 1 == self.cursor.batching.stop, loss)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        self._rate = optimizer.param_groups[0].get("lr", math.nan)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _reset_metrics(pl_module)
@@ -288,9 +296,17 @@ class CurriculumCallback(Callback):
         stage = self.cursor.run.schedule[self.cursor.position.epoch].stage
         trainer.progress_bar_metrics["stage"] = stage.name  # type: ignore[assignment]
 
-    def _follow(self, trainer: Trainer, even_without_step: bool = False) -> None:
-        if even_without_step or trainer.global_step != self.cursor.position.step:
+    def _follow(self, trainer: Trainer, even_without_step: bool = False, loss: Tensor | None = None) -> None:
+        step = trainer.global_step
+        has_stepped = step != self.cursor.position.step
+        if even_without_step or has_stepped:
             self.cursor.follow(trainer)
+            every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+            if has_stepped and loss is not None and self.chronicle.wants_point(step, every):
+                self.chronicle.catch_up(self.cursor)
+                # Lightning has divided the loss by the number of batches in a step.
+                whole = loss.mean().item() * trainer.accumulate_grad_batches
+                self.chronicle.add_point(step, whole, float(self._rate))
             self._generators.end_step()
             self.pilot.act()
 

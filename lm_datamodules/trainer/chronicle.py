@@ -8,7 +8,7 @@ from lm_datamodules.batches.identity import Identity, scores_alike
 from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.decisions import Decision
 from lm_datamodules.errors import LMDataWarning
-from lm_datamodules.history import History, HistoryWriter, StageRecord, Validation
+from lm_datamodules.history import History, HistoryWriter, StageRecord, TrainingPoint, Validation
 from lm_datamodules.sampling.schedule import Epoch
 from lm_datamodules.trainer.position import Cursor
 
@@ -16,6 +16,7 @@ from lm_datamodules.trainer.position import Cursor
 _SLICES, _LEAST_SLICE_ROWS = 40, 100
 # And a stage whose mix is steered in at most about this many.
 _MOST_SLICES = 200
+_POINT_BITS = 8
 
 
 class Baselines(NamedTuple):
@@ -65,6 +66,14 @@ class Chronicle:
             _count_slices(record.slices, epoch, self.row, at.row, schedule.tokens_in(epoch.stage.name))
         _count(record.tokens, epoch, self.row, at.row)
         self.row = at.row
+
+    def wants_point(self, step: int, logged_every: int) -> bool:
+        """Whether a step is kept follows from its number, so that a resume keeps the same ones."""
+        number, rest = divmod(step, logged_every or 50)
+        return not rest and not number % (1 << max(0, number.bit_length() - _POINT_BITS))
+
+    def add_point(self, step: int, loss: float, rate: float) -> None:
+        self.history.training.append(TrainingPoint(step, self.history.tokens, loss, rate))
 
     def note(self, decision: Decision, cursor: Cursor) -> None:
         """Begin a slice where the mix changes."""

@@ -27,7 +27,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 def history(stages=("a", "b"), *, sets=None, offset=0.0, replay=0.25, size=1000, stop=None):
     """Four validations a stage. A set scores 3 before its stage, 1 at its end, then 0.1 more each time."""
-    made, ended = History(), {}
+    made, ended = History(sets={name: {"text": name, "rows": name} for name in sets or stages}), {}
     for index, stage in enumerate(stages):
         mix = {stage: 1 - replay, stages[0]: replay} if index else {stage: 1.0}
         made.stages.append(record := StageRecord(stage, mix))

@@ -1,0 +1,137 @@
+"""The configs that an experiment runs, each with its data opened and its run planned."""
+
+import os
+import shlex
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentParser, get_loader
+
+from lm_datamodules.analysis.experiment.controls import CONTROLS, Config, Control, control_of
+from lm_datamodules.analysis.experiment.fairness import planned_differences, set_differences
+from lm_datamodules.analysis.experiment.served import Served
+from lm_datamodules.analysis.plan_run import ensure_open
+from lm_datamodules.batches.run import Run, checked_run
+from lm_datamodules.batches.sets import validation_sets
+from lm_datamodules.cli.config import dump_yaml
+from lm_datamodules.cli.plan import load_run, run_parser
+from lm_datamodules.errors import ConfigError, naming
+
+# An arm's name, and the arguments of its `fit`.
+Asked = tuple[str, list[str]]
+_OF_FIT = ("seed_everything", "trainer", "model", "data", "weights_only", "init_from")
+
+
+def compare_parser() -> ArgumentParser:
+    parser = run_parser("compare")
+    parser.epilog = None
+    add = parser.add_argument
+    add("--controls", nargs="*", choices=CONTROLS, help="Unset, mixed, unless there are other arms.")
+    add("--vary", action="append", metavar="KEY=A,B", help="An arm for each value of any override.")
+    add("--arm", action="append", metavar="NAME=FILE", help="An arm with this for its first config.")
+    add("--seeds", type=int, default=3, help="Runs of each arm.")
+    add("--output", type=str, default="runs/compare", help="The folder for the runs and the verdict.")
+    add("--jobs", type=int, default=1, help="Runs that train at once.")
+    add("--train", type=bool, default=True, help="If false, only write the configs and collect.")
+    return parser
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    config: Config
+    run: Run
+    served: Served
+
+    @classmethod
+    def of(cls, name: str, args: list[str]) -> "Arm":
+        """It tokenizes what the cache lacks, so that no run has to."""
+        parser = compare_parser()
+        data, settings, parsed = load_run(parser, args)
+        if parsed.ckpt_path is not None:
+            raise ConfigError(
+                "each run resumes by itself, so drop `ckpt_path`. For weights, use `init_from`."
+            )
+        run = checked_run(ensure_open(data), settings)
+        if not run.last_step:
+            raise ConfigError("the run has no end. Give its stage `epochs`, or set `trainer.max_steps`.")
+        if not run.curriculum.having("val") or parsed.trainer.limit_val_batches == 0:
+            raise ConfigError(
+                "nothing is validated, so there is nothing to compare. Give it a validation set."
+            )
+        whole = get_loader("yaml")(parser.dump(parsed, skip_none=False))
+        config = {key: whole[key] for key in _OF_FIT if whole.get(key) is not None}
+        return cls(name, config, run, Served.planned(run))
+
+    @property
+    def steers_itself(self) -> bool:
+        return any(stage.settings.steers_itself for stage in self.served.stages)
+
+    def control(self, control: Control, served: Served, devices: list[str]) -> "Arm":
+        """With the tokens of `served`. It raises unless the control's own plan has them too."""
+        config = control_of(self.config, control, self.run, served)
+        with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file, naming(f"The `{control}` control"):
+            file.write(dump_yaml(config))
+            file.flush()
+            made = Arm.of(control, ["--config", file.name, *devices])
+            sets = (validation_sets(each.run.curriculum) for each in (self, made))
+            if differences := [*planned_differences(served, made.served), *set_differences(*sets)]:
+                raise ConfigError(
+                    f"it would differ from the config in {', '.join(differences)}. Write the control "
+                    "yourself, and give it with --arm."
+                )
+        return made
+
+
+def first_config(args: list[str]) -> tuple[int | None, str]:
+    """The place of the argument that names it, and the name that it gives its arm."""
+    for place, arg in enumerate(args):
+        if arg.startswith("--config="):
+            return place, Path(arg.partition("=")[2]).stem
+        if place and args[place - 1] in ("-c", "--config"):
+            return place, Path(arg).stem
+    return None, "config"
+
+
+def varied(args: list[str], keys: str, values: str | list[str]) -> Iterator[Asked]:
+    """`keys` may list several, which each value sets together."""
+    listed = [key.strip().lstrip("-") for key in keys.split(",")]
+    values = _split(values) if isinstance(values, str) else values
+    if not values or not all(listed):
+        raise ConfigError(f"Can't vary {keys!r}. Write KEY=A,B, as in --vary model.learning_rate=1e-3,3e-3.")
+    short = [key.removeprefix("data.stages.").removeprefix("data.corpora.") for key in listed]
+    label = short[0].removeprefix("model.") if len(short) == 1 else short[0].rpartition(".")[2]
+    for value in values:
+        yield f"{label}={value}", [*args, *(part for key in listed for part in (f"--{key}", value))]
+
+
+def _split(values: str) -> list[str]:
+    """At the commas outside brackets and quotes, so that a value may be a ramp or a mix."""
+    text = f"[{values}]"
+    try:
+        listed: Any = yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError:
+        return [value.strip() for value in values.split(",")]  # A glob such as *.txt isn't YAML.
+    return [text[item.start_mark.index : item.end_mark.index] for item in listed.value]
+
+
+def named_arm(args: list[str], given: str) -> Asked:
+    """`FILE` or `NAME=FILE` stands in for the first config, and `NAME=OPTIONS` come after all others."""
+    name, _, rest = ("", "", given) if "=" not in given or os.path.exists(given) else given.partition("=")
+    if rest.lstrip().startswith("-"):
+        return name or rest, [*args, *shlex.split(rest)]
+    place, _ = first_config(args)
+    if place is None:
+        return name or Path(rest).stem, ["--config", rest, *args]
+    option = "--config=" * args[place].startswith("--config=")
+    return name or Path(rest).stem, [*args[:place], option + rest, *args[place + 1 :]]
+
+
+def as_option(value: object) -> str:
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    return yaml.safe_dump(value, default_flow_style=True, width=2**30).removesuffix("...\n").strip()
