@@ -194,7 +194,7 @@ def test_runs_made_elsewhere_are_collected_and_checked(monkeypatch):
     pairs = [[last_scores(f"out/{arm}/seed-{seed}") for arm in ("run", "mixed")] for seed in (0, 1)]
     differences = [sum(mine[name] - theirs[name] for name in "ab") / 2 for mine, theirs in pairs]
     assert found["run", MEAN].difference == pytest.approx(sum(differences) / 2)
-    assert found["run", "a"].difference > 0 > found["run", "b"].difference
+    assert found["run", "a"].scores[1] == pytest.approx(sum(theirs["a"] for _, theirs in pairs) / 2)
     assert [found["a.val_docs=1", name].reason for name in ("a", "b", MEAN)] == [
         "not the same set",
         None,

@@ -154,7 +154,7 @@ def test_a_bad_file_is_named(content, message):
 
 def test_bad_outputs_are_refused():
     with pytest.raises(ConfigError, match=r"must end in \.html"):
-        report([save("run")], "figure.png")
+        report([save("run")], "figure.txt")
     Path("file").touch()
     with pytest.raises(LMDataError, match=r"Can't write file/r\.html"):
         report([save("bare", History())], "file/r.html")
