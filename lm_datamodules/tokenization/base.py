@@ -160,6 +160,11 @@ class Tokenizer(ABC):
             )
         return self._decode(values.tolist())
 
+    def token_bytes(self, id_: int) -> bytes:
+        """What an id adds to a text: with its leading space, and even if that is part of a character."""
+        # A text's first token may lose its space, or keep a mark such as "##".
+        return self._decode([id_, id_])[len(self._decode([id_])) :].encode()
+
     def _encode_parts(self, batch: list[Parts]) -> list[Ids]:
         texts = iter(self.encode_batch([part for parts in batch for part in parts if isinstance(part, str)]))
         return [

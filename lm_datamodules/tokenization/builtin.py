@@ -31,6 +31,9 @@ class ByteTokenizer(Tokenizer):
     def encode_batch(self, texts: list[str], continued: Collection[int] = ()) -> list[Ids]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
+    def token_bytes(self, id_: int) -> bytes:
+        return bytes([id_]) if id_ < 256 else super().token_bytes(id_)
+
     def _decode(self, ids: list[int]) -> str:
         return "".join(
             bytes(run).decode(errors="replace") if is_text else "".join((BOS, EOS)[i - 256] for i in run)

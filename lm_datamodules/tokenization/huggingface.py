@@ -1,5 +1,6 @@
 """Tokenizers in Hugging Face's tokenizer.json format."""
 
+import re
 import threading
 import uuid
 from collections.abc import Collection
@@ -20,6 +21,10 @@ from lm_datamodules.tokenization.summary import Summary
 # Stand-ins for the text before a cut. The first that doesn't merge with what follows is used.
 _ANCHORS = ("a", ".", "0", "\n")
 _COMPILING = threading.Lock()
+_PARTIAL = "\N{REPLACEMENT CHARACTER}".encode()
+# How a byte-level vocabulary spells each byte. The invisible ones take the characters from U+0100 on.
+_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_LEVEL = "".join(chr(256 + _INVISIBLE.index(b) if b in _INVISIBLE else b) for b in range(256))
 
 
 class _Definition(NamedTuple):
@@ -45,7 +50,7 @@ class HuggingFaceTokenizer(Tokenizer):
             named_tokens=summary.named_tokens,
             chat_template=summary.chat_template,
         )
-        self._source = _Definition(source, orjson.dumps(summary.added_tokens))
+        self._source = _interned(_Definition(source, orjson.dumps(summary.added_tokens)))
         self._digest = summary.digest
         self._named_ids = summary.named_ids
 
@@ -82,6 +87,15 @@ class HuggingFaceTokenizer(Tokenizer):
         compiled = self._compiled
         texts = ["".join(p if isinstance(p, str) else compiled.alias(p) for p in parts) for parts in batch]
         return compiled.encoder.encode(texts)
+
+    def token_bytes(self, id_: int) -> bytes:
+        decoded = super().token_bytes(id_)
+        if _PARTIAL not in decoded:
+            return decoded
+        token = _spellings(self._source).get(id_, "\N{REPLACEMENT CHARACTER}")
+        if fallback := re.fullmatch("<0x([0-9A-F]{2})>", token):
+            return bytes.fromhex(fallback[1])
+        return bytes(map(_BYTE_LEVEL.index, token)) if set(token) <= set(_BYTE_LEVEL) else decoded
 
     def _decode(self, ids: list[int]) -> str:
         return _decoder(self._source, self._label).decode(ids)
@@ -122,6 +136,17 @@ class _Compiled:
 
 
 _compile = lru_cache(maxsize=4)(_Compiled)
+
+
+@lru_cache(maxsize=4)
+def _interned(source: _Definition) -> _Definition:
+    """One object for equal definitions, or the caches here would compare whole files on every call."""
+    return source
+
+
+@lru_cache(maxsize=1)
+def _spellings(source: _Definition) -> dict[int, str]:
+    return {id_: token for token, id_ in definitions.vocabulary(source.parse()).items()}
 
 
 @lru_cache(maxsize=4)

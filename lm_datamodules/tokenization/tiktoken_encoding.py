@@ -68,9 +68,9 @@ class TiktokenTokenizer(Tokenizer):
             return str(self._encoding.decode(ids, errors="replace"))
         except KeyError:
             # The special tokens leave unused ids between them, which a model can still sample.
-            return b"".join(map(self._token_bytes, ids)).decode(errors="replace")
+            return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
 
-    def _token_bytes(self, id_: int) -> bytes:
+    def token_bytes(self, id_: int) -> bytes:
         try:
             return bytes(self._encoding.decode_single_token_bytes(id_))
         except KeyError:
