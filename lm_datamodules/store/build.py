@@ -96,7 +96,7 @@ def build(
 
         if holdout is not None and readers:
             builds = {side: _Build(folders[side], targets[side], holdout, len(readers)) for side in sides}
-            with _progress_bar(label) as bar:
+            with progress_bar(f"Tokenizing {label}") as bar:
                 jobs = _Jobs(readers, builds, encoder, holdout, skip_errors, bar)
                 jobs.run_here() if executor is None else jobs.run_on(executor)
             if all(each.finish() for each in builds.values()):
@@ -234,6 +234,7 @@ def _explaining_dead_workers() -> Iterator[None]:
         ) from error
 
 
-def _progress_bar(label: str) -> "tqdm[Any]":
+def progress_bar(doing: str, tokens: int | None = None) -> "tqdm[Any]":
     seconds = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(desc=f"Tokenizing {label}", unit=" tokens", unit_scale=True, mininterval=seconds)
+    delay = 0 if tokens is None else 2  # Work on tokens that are stored already is often over at once.
+    return tqdm(desc=doing, total=tokens, unit=" tokens", unit_scale=True, mininterval=seconds, delay=delay)

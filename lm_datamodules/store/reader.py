@@ -14,10 +14,13 @@ from numpy.typing import NDArray
 from lm_datamodules.errors import StoreError
 from lm_datamodules.files.transfer import Download, RangeReader, download
 from lm_datamodules.files.writing import writing_to
+from lm_datamodules.ragged import Ints
 from lm_datamodules.store.folders import Folder, LocalFolder, RemoteFolder, drop_set_aside
 from lm_datamodules.store.manifest import Manifest, Need, load_manifest
 from lm_datamodules.store.shard import Shard, is_intact, read_footer
 from lm_datamodules.token_files.stream import TokenStream
+
+_ENDS_AT_ONCE = 2**15
 
 
 class StoredDocument(NamedTuple):
@@ -59,6 +62,12 @@ class Store:
         """One column of the index for the documents in use, shard by shard."""
         for shard, first in zip(self._shards, self._document_bounds, strict=False):
             yield self._column(shard, name)[: max(0, self.documents - first)]
+
+    def ends(self) -> Iterator[Ints]:
+        """Where the documents in use end in the stream, some at a time. The last may end beyond it."""
+        for ends, before in zip(self.columns("end"), self._token_bounds, strict=False):
+            for first in range(0, len(ends), _ENDS_AT_ONCE):
+                yield ends[first : first + _ENDS_AT_ONCE].astype(np.int64) + before
 
     def document_at(self, position: int) -> StoredDocument:
         return self.document(self._document_number(position))

@@ -1,16 +1,18 @@
-"""A best-fit table on disk.
+"""A table on disk: a best-fit packing, an order, or documents' scores.
 
-It is all int64: (start, stop) for each span, each row's first span and one more, then a trailer.
+It is all int64: a pair for each span, such as its start and stop, each row's first span and one more, then a
+trailer.
 """
 
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import xxhash
 
+from lm_datamodules.errors import StoreError
 from lm_datamodules.files.mapping import MappedFile
 from lm_datamodules.files.writing import cache_file
 from lm_datamodules.ragged import Ints, running_total
@@ -18,6 +20,37 @@ from lm_datamodules.store.folders import DAMAGED_SUFFIX
 
 ROWS_SUFFIX = ".rows"
 _TRAILER = 3  # The number of spans, the number of rows, the checksum.
+
+
+class Table:
+    """The table at `path`, mapped when it is first read."""
+
+    noun: ClassVar[str]
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._table: tuple[Ints, Ints] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_table": None}
+
+    @property
+    def checksum(self) -> str:
+        self._open()
+        return bytes(MappedFile(str(self.path), 0).view[-8:]).hex()
+
+    def _write(self, groups: Iterable[tuple[Ints, Ints]]) -> None:
+        if read_table(self.path) is None:
+            write_table(self.path, groups)
+
+    def _open(self) -> tuple[Ints, Ints]:
+        self._table = self._table or read_table(self.path)
+        if self._table is None:
+            raise StoreError(
+                f"The {self.noun} {self.path} is missing or truncated. "
+                "Call prepare_data(), or run `lightning prepare`, first."
+            )
+        return self._table
 
 
 def write_table(path: Path, groups: Iterable[tuple[Ints, Ints]]) -> None:

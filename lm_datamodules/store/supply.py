@@ -2,24 +2,29 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.files.memo import digest
+from lm_datamodules.ragged import Ints
 from lm_datamodules.settings import CorpusSettings
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.store.reader import Store
+from lm_datamodules.store.row_file import ROWS_SUFFIX
 from lm_datamodules.token_files.stream import TokenStream
 from lm_datamodules.tokenization.base import Tokenizer
 
 SplitName = Literal["train", "val", "test"]
 _DECODED_RUN, _DECODED_RUNS = 2**16, 32
+_GROUP_TOKENS = 2**22
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,25 @@ class Split:
             size = sum(len(self.tokenizer.decode(run[~np.isin(run, special)]).encode()) for run in runs)
             tokens = sum(map(len, runs))
         return tokens / size if size else math.nan
+
+    def table_path(self, cache: Cache, *key: object, after: Sequence[object] = ()) -> Path:
+        """Where a table of its documents lies: in its store, if that is one of this cache."""
+        in_cache = self.store is not None and self.store.folder.path.parent == cache.mirror.path
+        folder = self.store.folder.path if self.store and in_cache else cache.tables.path
+        # Without an index of their own, the tokenizer's EOS decides where documents end.
+        marks = [self.tokenizer.fingerprint, self.stream.eos_id] if self.stream.needs_eos else []
+        return folder / f"{digest([self.identity, *key, *marks, *after])}{ROWS_SUFFIX}"
+
+    def document_bounds(self) -> Iterator[Ints]:
+        """Some documents at a time: where the first starts, and where each ends. The last may be cut."""
+        stream, start = self.stream, 0
+        groups = range(0, stream.tokens, _GROUP_TOKENS)
+        by_group = (stream.document_ends(first, first + _GROUP_TOKENS) for first in groups)
+        for ends in chain(self.store.ends() if self.store else by_group, [np.array([stream.tokens])]):
+            if len(ends := np.minimum(ends[: ends.searchsorted(stream.tokens) + 1], stream.tokens)):
+                yield np.append(start, ends)
+                if (start := int(ends[-1])) == stream.tokens:
+                    return
 
 
 @dataclass(frozen=True)
@@ -122,3 +146,10 @@ class Supply(ABC):
 
     def training_texts(self, terms: Terms) -> Iterator[str]:
         raise ConfigError("its source is ready-made tokens, which have no text. Leave it out.")
+
+    def training_scores(self, terms: Terms, split: Split, column: str) -> Iterator[float]:
+        """The number in `column` for each of the split's documents, or NaN for a record that is skipped."""
+        raise ConfigError(
+            f"its source is ready-made tokens, which have no column {column!r}. Set `order_by` to `length` "
+            "or `compression`, or give the records as the source."
+        )
