@@ -57,7 +57,7 @@ def _checked_operand(column: str, operator: str, value: object) -> object:
             f"The filter on {column!r} has an unknown operator {operator!r}. Use {', '.join(OPERATORS)}."
         )
     if operator in _BOUNDS:
-        number = _as_number(value)
+        number = as_number(value)
         if number is None or not math.isfinite(number):
             raise refusal("a number")
         return _canonical(number)
@@ -80,7 +80,7 @@ def _canonical(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def _as_number(value: object) -> int | float | None:
+def as_number(value: object) -> int | float | None:
     if isinstance(value, bool) or not isinstance(value, str | Real | Decimal):
         return None
     if isinstance(value, int | float):
@@ -97,7 +97,7 @@ def _equal(value: object, wanted: object) -> bool:
     if isinstance(value, str) and not isinstance(wanted, str):
         if isinstance(wanted, bool):
             return value.strip().lower() == str(wanted).lower()
-        return _as_number(value) == wanted
+        return as_number(value) == wanted
     return value == wanted or _is_float32_of(value, wanted)
 
 
@@ -139,7 +139,7 @@ def holds(column: str, value: object, conditions: Mapping[str, Any]) -> bool:
             met = _contains_any(value, operand)
         elif isinstance(value, str) and not value.strip():
             met = False
-        elif (number := _as_number(value)) is None:
+        elif (number := as_number(value)) is None:
             raise BadRecordError(
                 f"{operator} needs a number like 3.5 in column {column!r}, which holds {value!r:.60}.",
                 "not a number",

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from copy import copy
 from fractions import Fraction
 from functools import partial
 from inspect import isfunction
@@ -49,6 +50,7 @@ class Readable(ABC):
     _prompt_columns: tuple[str, ...] | None = None
     _answer_column: str | None = None
     _parses_special_tokens: bool = False
+    _score_column: str | None = None
     _memo: Memo = Memo()
 
     @abstractmethod
@@ -184,7 +186,7 @@ class Readable(ABC):
     def _selection(self) -> Selection:
         columns = self.text_column, self._prompt_columns, self._answer_column
         reading = RecordSettings(*columns, self.include_reasoning, self.assistant_only)
-        return Selection(reading, self.filters, self.on_error)
+        return Selection(reading, self.filters, self.on_error, self._score_column)
 
     def _named_columns(self) -> list[Any]:
         """They help to find the header of a table, and so decide the number of records."""
@@ -232,6 +234,13 @@ def check_attributes(source: Readable) -> None:
 
 def parses_special_tokens(source: Readable) -> bool:
     return source._parses_special_tokens
+
+
+def with_scores(source: Readable, column: str) -> Readable:
+    """The same source, whose readers give a `Score` before each document."""
+    scored = copy(source)
+    scored._score_column = column
+    return scored
 
 
 def _is_ours(kind: type) -> bool:

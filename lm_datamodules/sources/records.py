@@ -1,5 +1,7 @@
 """From records to documents: column choice, filters, and the readers that the store is handed."""
 
+import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,7 +12,7 @@ from typing import Any, TypeVar
 from lm_datamodules.documents import Document, PieceReader, Remark, Skipped
 from lm_datamodules.errors import BadRecordError, list_some, printable
 from lm_datamodules.sources.columns import Field, fields_called
-from lm_datamodules.sources.filters import Filters, holds
+from lm_datamodules.sources.filters import Filters, as_number, holds
 from lm_datamodules.sources.layouts import RecordLayout, RecordSettings
 
 # (value, origin, line). The value is a text, a mapping of columns, a list of messages or None. A record
@@ -40,6 +42,18 @@ def located(error: BadRecordError, origin: str, line: int) -> BadRecordError:
     return BadRecordError(f"{printable(f'{origin}, line {line}: {error}')} {remedy}", error.reason)
 
 
+class Score(Skipped):
+    """The next document's number in the column that a corpus is ordered by, or NaN. No store sees one."""
+
+    value: float
+
+    @classmethod
+    def of(cls, value: float) -> "Score":
+        score = cls("score")
+        score.value = value
+        return score
+
+
 @dataclass(frozen=True)
 class Selection:
     """The settings that decide what one record becomes."""
@@ -47,6 +61,7 @@ class Selection:
     reading: RecordSettings
     filters: Filters | None
     on_error: str
+    score_column: str | None = None
 
     def finds_text(self, columns: Sequence[Any]) -> bool:
         """Whether the names of `columns` tell where the text is."""
@@ -55,6 +70,7 @@ class Selection:
     def needed_columns(self, columns: Sequence[str]) -> list[str]:
         """What a columnar format has to read: all of them if one is missing, for the error to list."""
         filtered = [fields_called(columns, name) for name in self.filters or ()]
+        filtered += [fields_called(columns, self.score_column)] if self.score_column else []
         needed = {*self._layout(columns).needed(), *(found[0].column for found in filtered if found)}
         return [column for column in columns if column in needed or not all(filtered)]
 
@@ -81,10 +97,14 @@ class Selection:
                 text = record.get(layout.only_text)
                 # A text in a column may be a chat as JSON. One that was read from a text file is not.
                 if type(text) is str and (start := text.lstrip()[:1]) and (is_bare or start != "["):
+                    if self.score_column:
+                        yield self._score(self.score_column, record)
                     yield Document(text, origin, line)
                     continue
                 remarks: list[Remark] = []
                 content = layout.content(record, remarks)
+                if self.score_column and not isinstance(content, Skipped):
+                    yield self._score(self.score_column, record)
             except BadRecordError as error:
                 if self.on_error != "skip":
                     raise located(error, origin, line) from None
@@ -95,6 +115,22 @@ class Selection:
                 else:
                     yield from remarks
                     yield Document(content, origin, line)
+
+    def _score(self, column: str, record: Mapping[Any, Any]) -> Score:
+        """A record without one is still a document: it is in the store, which knows of no order."""
+        try:
+            if not (found := fields_called(record, column)):
+                cause = f"no column {column!r} to order by. The columns are {list_some(record)}."
+                raise BadRecordError(cause, "no score")
+            number = as_number(value := found[0].of(record))
+            if number is None or not abs(number) <= sys.float_info.max:
+                cause = f"`order_by` needs a number like 3.5 in column {column!r}, which holds {value!r:.60}."
+                raise BadRecordError(cause, "no score")
+        except BadRecordError:
+            if self.on_error != "skip":
+                raise
+            return Score.of(math.nan)
+        return Score.of(float(number))
 
     def _layout(self, columns: Sequence[Any]) -> RecordLayout:
         return RecordLayout(columns, self.reading, list(self.filters or ()))

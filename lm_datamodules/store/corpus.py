@@ -77,6 +77,9 @@ class CorpusSupplies:
     def training_texts(self) -> Iterator[str]:
         return self.given["train"].training_texts(self._terms("train"))
 
+    def training_scores(self, split: Split, column: str) -> Iterator[float]:
+        return self.given["train"].training_scores(self._terms("train"), split, column)
+
     @cached_property
     def _supplies(self) -> dict[SplitName, Supply]:
         """Those given, and the training source's own splits. Lazy, because a pin may still be adopted."""

@@ -11,10 +11,11 @@ from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from lm_datamodules.documents import Chat, Remark, Skipped
-from lm_datamodules.errors import LMDataWarning, SourceError, StoreError
+from lm_datamodules.errors import LMDataWarning, SourceError, StoreError, printable
 from lm_datamodules.files.memo import Memo, digest
 from lm_datamodules.sources.base import Source
-from lm_datamodules.sources.reading import parses_special_tokens, qualified_name
+from lm_datamodules.sources.reading import parses_special_tokens, qualified_name, with_scores
+from lm_datamodules.sources.records import Score
 from lm_datamodules.store.build import Target, build, is_ready
 from lm_datamodules.store.folders import Cache, Folder, RemoteFolder
 from lm_datamodules.store.manifest import Manifest, Need, load_manifest
@@ -136,6 +137,32 @@ class TextSupply(Supply):
                         left -= len(text)
                     if left <= 0:
                         return
+
+    def training_scores(self, terms: Terms, split: Split, column: str) -> Iterator[float]:
+        """Reads the records again. The store's hashes show that they are the same ones."""
+        assert split.store is not None
+        holdout, tokenizer = Holdout(**split.store.manifest.holdout), terms.tokenizer
+        hashes = (each for part in split.store.columns("hash") for each in map(int, part))
+        left, score = split.store.documents, math.nan
+        for reader in with_scores(self.source, column).readers():
+            with closing(checked_documents(reader, tokenizer, self.source.on_error == "skip")) as documents:
+                for item in route(documents, holdout, tokenizer):
+                    if isinstance(item, Score):
+                        score = item.value
+                    elif not isinstance(item, Skipped) and item[0] == TRAIN and (entry := item[1][2]):
+                        # A long document that `max_tokens` cuts may have no hash yet.
+                        if next(hashes, entry.hash) != entry.hash:
+                            raise self._changed(f"{printable(entry.origin)}, line {entry.line}, is", split)
+                        yield score
+                        if not (left := left - 1):
+                            return
+        raise self._changed(f"{self.source.describe()} ends sooner, so it is", split)
+
+    def _changed(self, subject: str, split: Split) -> SourceError:
+        remedy = "Change the fingerprint or `cache_key` whenever the data changes"
+        if split.is_outdated:
+            remedy = "An earlier release misread the source, so start a new run with `fit --init_from`"
+        return SourceError(f"{subject} not what was tokenized, and its scores don't fit the store. {remedy}.")
 
     def _encoder(self, terms: Terms) -> Encoder:
         tokenizer, settings = terms.tokenizer, terms.settings

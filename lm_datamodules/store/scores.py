@@ -1,0 +1,88 @@
+"""Each training document's difficulty, worked out once and kept beside its store. Nothing is tokenized."""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm_datamodules.ragged import Floats, Ints
+from lm_datamodules.sampling.bins import Scored
+from lm_datamodules.store.build import progress_bar
+from lm_datamodules.store.folders import Cache
+from lm_datamodules.store.row_file import Table
+from lm_datamodules.store.supply import Split
+
+_BLOCK_DOCUMENTS = 2**17
+_DECODED_TOKENS = 2**18
+_RAW_DEFLATE = -15  # With no header, which would only raise the scores of short documents.
+
+# From a column's name to its value for each of the split's documents, NaN where a bad record is skipped.
+ReadColumn = Callable[[str], Iterable[float]]
+
+
+class Scores(Table):
+    """A pair for each document: where it ends, and the bits of its score."""
+
+    noun = "table of scores"
+
+    def __init__(self, split: Split, order_by: str, cache: Cache) -> None:
+        # The text that is compressed depends on the tokenizer, which ready-made tokens don't name.
+        super().__init__(split.table_path(cache, "scores", order_by, split.tokenizer.fingerprint))
+        self._order_by = order_by
+
+    def build(self, split: Split, read_column: ReadColumn, label: str) -> None:
+        self._write(self._groups(split, read_column, label))
+
+    def blocks(self) -> Iterator[Scored]:
+        """The documents that have tokens and a score."""
+        pairs = self._open()[0]
+        for first in range(0, len(pairs), _BLOCK_DOCUMENTS):
+            stops, bits = pairs[first : first + _BLOCK_DOCUMENTS].T
+            sizes, scores = np.diff(stops, prepend=pairs[first - 1, 0] if first else 0), bits.view("<f8")
+            kept = (sizes > 0) & ~np.isnan(scores)
+            yield Scored((stops - sizes)[kept], sizes[kept], scores[kept])
+
+    @property
+    def documents(self) -> int:
+        return len(self._open()[0])
+
+    def at(self, position: int) -> float:
+        """The score of the document that holds this token."""
+        stops, bits = self._open()[0].T
+        return float(bits.view("<f8")[stops.searchsorted(position, "right")])
+
+    def _groups(self, split: Split, read_column: ReadColumn, label: str) -> Iterator[tuple[Ints, Ints]]:
+        kind, _, column = self._order_by.partition(":")
+        values = iter(read_column(column) if column else ())
+        with progress_bar(f"Scoring {label}", split.stream.tokens) as bar:
+            for bounds in split.document_bounds():
+                if kind == "length":
+                    scores: Floats = np.diff(bounds).astype("<f8")
+                elif kind == "compression":
+                    scores = np.fromiter(_compressions(split, bounds), "<f8")
+                else:
+                    scores = np.fromiter(islice(values, len(bounds) - 1), "<f8", len(bounds) - 1)
+                yield np.column_stack([bounds[1:], scores.view("<i8")]), np.empty(0, np.int64)
+                bar.update(int(bounds[-1] - bounds[0]))
+
+
+def _compressions(split: Split, bounds: Ints) -> Iterator[float]:
+    """Compressed bytes over bytes, of each document's text without its special tokens."""
+    tokenizer = split.tokenizer
+    is_text = np.ones(tokenizer.vocab_size, np.bool_)
+    is_text[list(tokenizer.special_tokens.values())] = False
+    held_from = held_to = 0
+    held: NDArray[Any] = np.empty(0)
+    for start, stop in pairwise(bounds.tolist()):
+        compressor, size, compressed = zlib.compressobj(wbits=_RAW_DEFLATE), 0, 0
+        for low in range(start, stop, _DECODED_TOKENS):
+            if (high := min(stop, low + _DECODED_TOKENS)) > held_to:
+                held_from, held_to = low, low + _DECODED_TOKENS
+                held = split.stream.read(held_from, held_to)
+            ids = held[low - held_from : high - held_from]
+            text = tokenizer.decode(ids[is_text.take(ids, mode="clip") | (ids >= len(is_text))]).encode()
+            size, compressed = size + len(text), compressed + len(compressor.compress(text))
+        yield (compressed + len(compressor.flush())) / size if size else 1.0
