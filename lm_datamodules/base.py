@@ -292,11 +292,12 @@ class BaseDataModule(LightningDataModule, ABC):
         for corpus in corpora:
             with naming(corpus.settings.label):
                 corpus.prepare(executor, local_copy)
-        if local_copy and any(corpus.settings.packing != "concat" for corpus in corpora):
-            for index in OpenCurriculum(
+        if local_copy and any(
+            each.settings.packing != "concat" or each.settings.order_by for each in corpora
+        ):
+            OpenCurriculum(
                 corpora, self.stage_settings(), self.shared, self.tokenizer, cache, self._endless
-            ).row_tables():
-                index.build()
+            ).build_tables()
 
     def _corpora(self, cache: Cache, checkpoint: str | None, refresh: bool = False) -> list[CorpusSupplies]:
         tokenizer, corpora = self.tokenizer, []

@@ -29,6 +29,9 @@ class Corpus:
         packing: `concat` cuts rows from the joined documents. `best_fit` splits none that fits in a row.
             `whole` is `best_fit` without the documents that are longer than a row.
         shuffle: Read it in a fresh order on every pass.
+        order_by: Read it from low scores to high: `length`, `compression` or `column:NAME`.
+        descending: Read it from high scores to low.
+        order_bins: A pass goes through so many bins of equal tokens, and is shuffled within each.
         drop_last: Drop its last partial window. If false that is padded, with labels -100.
         val_fraction: The fraction of documents held out for validation. 0 holds out nothing.
         val_docs: Validate on the first so many documents, or None for all. `auto` is 1,000, or all without
@@ -53,6 +56,9 @@ class Corpus:
         max_passes: float | None = None,
         packing: Packing = "concat",
         shuffle: bool = True,
+        order_by: str | None = None,
+        descending: bool = False,
+        order_bins: int = 10,
         drop_last: bool = True,
         val_fraction: float = 0.01,
         val_docs: int | Literal["auto"] | None = "auto",
@@ -73,7 +79,7 @@ class Corpus:
                 raise ConfigError(
                     "it has no data. Give it a `source` to train on, or a `val_source` to score."
                 )
-            of_training = ("max_tokens", "max_passes", "shuffle", "drop_last", "val_fraction")
+            of_training = ("max_tokens", "max_passes", "shuffle", "order_by", "drop_last", "val_fraction")
             if source is None and (unused := self._settings.changed(of_training)):
                 raise ConfigError(f"it has no `source`, so `{unused[0]}` would do nothing. Drop it.")
 

@@ -30,7 +30,8 @@ Packing = Literal["concat", "best_fit", "whole"]
 _TOKEN_COUNTS = ("max_tokens", "val_tokens", "tokens_per_batch", "tokens_per_epoch", "warmup_tokens")
 _SIZES = ("val_seq_len", "val_batch_size", "batch_size", "stride", "warmup_seq_len")
 _COUNTS = (*_SIZES, "val_docs", "end_on_plateau")
-_FLAGS = ("shuffle", "drop_last", "add_bos", "add_eos", "position_ids")
+_MOST_BINS = 10_000
+_FLAGS = ("shuffle", "descending", "drop_last", "add_bos", "add_eos", "position_ids")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,9 @@ class CorpusSettings(_Settings):
     max_passes: float | None = None
     packing: Packing = "concat"
     shuffle: bool = True
+    order_by: str | None = None
+    descending: bool = False
+    order_bins: int = 10
     drop_last: bool = True
     val_fraction: float = 0.01
     val_docs: int | None = 1000
@@ -76,6 +80,12 @@ class CorpusSettings(_Settings):
         """How a message begins that is about this."""
         return f"{self.noun.title()} '{self.name}'"
 
+    @property
+    def ordering(self) -> dict[str, Any]:
+        """The settings of its order by difficulty, if it has one."""
+        names = ("order_by", "descending", "order_bins") if self.order_by else ()
+        return {setting: getattr(self, setting) for setting in names}
+
     def changed(self, settings: Iterable[str]) -> list[str]:
         """Those of `settings` that are not at their defaults."""
         defaults = {each.name: each.default for each in fields(self)}
@@ -93,6 +103,22 @@ class CorpusSettings(_Settings):
         check_fraction("val_fraction", self.val_fraction)
         if self.max_passes is not None and not (is_number(self.max_passes) and self.max_passes > 0):
             raise ConfigError(f"`max_passes` must be a number above 0; got {self.max_passes!r}.")
+        self._check_order()
+
+    def _check_order(self) -> None:
+        check_count("order_bins", self.order_bins)
+        if self.order_bins > _MOST_BINS:
+            raise ConfigError(f"`order_bins` can be at most {_MOST_BINS:,}; got {self.order_bins:,}.")
+        if self.order_by is None:
+            if unused := self.changed(("descending", "order_bins")):
+                raise ConfigError(f"`{unused[0]}` does nothing without `order_by`. Set that, or drop it.")
+        elif not (
+            isinstance(self.order_by, str) and re.fullmatch("length|compression|column:.+", self.order_by)
+        ):
+            raise ConfigError(
+                "`order_by` must be 'length', 'compression' or 'column:NAME', as in 'column:level'; got "
+                f"{self.order_by!r}."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,6 +39,9 @@ class StageDataModule(BaseDataModule):
             `whole` is `best_fit` without the documents that are longer than a row.
         position_ids: Add positions that restart at each document to the batch.
         shuffle: Shuffle the stage's windows anew on every pass.
+        order_by: Read the source from low scores to high: `length`, `compression` or `column:NAME`.
+        descending: Read it from high scores to low.
+        order_bins: A pass goes through so many bins of equal tokens, and is shuffled within each.
         drop_last: Drop the last partial window and step. If false they are padded, with labels -100.
         replay_from: Earlier stages or corpora to replay, in equal shares.
         replay_ratio: Their fraction of the final mix, all together. A list is a ramp: its values stand
@@ -93,6 +96,9 @@ class StageDataModule(BaseDataModule):
         packing: Packing = "concat",
         position_ids: bool = False,
         shuffle: bool = True,
+        order_by: str | None = None,
+        descending: bool = False,
+        order_bins: int = 10,
         drop_last: bool = True,
         replay_from: list[str] | None = None,
         replay_ratio: Share | None = None,

@@ -25,6 +25,12 @@ def shortfalls(opened: OpenCurriculum) -> Iterator[str]:
                 f"{corpus.label}: `max_tokens` is {corpus.max_tokens:,}, but the source has only {tokens:,} "
                 "training tokens."
             )
+        if (table := opened.order_tables.get(name)) is not None and table.tokens < tokens:
+            yield (
+                f"{corpus.label}: {table.scores.unscored:,} of {table.scores.documents:,} training documents "
+                f"have no score for `order_by` ({corpus.order_by}). They are skipped as bad records, with "
+                f"their {tokens - table.tokens:,} tokens."
+            )
         only_held_out = name not in opened.first_drawn_in and splits["train"].identity.get("val_fraction")
         if only_held_out and (scored := splits["val"].stream.tokens) < _TINY_VALIDATION_SET:
             yield (
@@ -39,6 +45,7 @@ def as_seen(opened: OpenCurriculum, fitting: bool) -> dict[str, Any]:
     sizes: list[object] = [(each.batch_size, each.tokens_per_batch) for each in opened.stages.values()]
     sizes += [(each.val_batch_size, each.val_seq_len, each.val_tokens) for each in opened.corpora.values()]
     sizes.append(opened.shared.order_version or LATEST_VERSION)
+    sizes += [table.checksum for table in opened.order_tables.values()]
     splits = {
         name: {of: split.identity for of, split in each.items()} for name, each in opened.splits.items()
     }
@@ -52,7 +59,8 @@ def check_agreement(seen: list[dict[str, Any]]) -> None:
         changes = describe_changes(first, each["identity"]) if first else []
         if changes or each["rest"] != seen[0]["rest"]:
             detail = (
-                "; ".join(changes) or "their stages, batch sizes, `order_version` or evaluation data differ"
+                "; ".join(changes)
+                or "their stages, batch sizes, `order_by`, `order_version` or evaluation data differ"
             )
             raise ConfigError(
                 f"Ranks 0 and {rank} would see different data. From rank 0 to rank {rank}: {detail}. "

@@ -24,10 +24,12 @@ _MEANINGS = {
     "val.source.data": "the content of the validation source",
     "train.tokens": "the number of training tokens (`max_tokens`)",
     "val.tokens": "the number of validation tokens (`val_docs`)",
+    "order_table": "the checksum of its order, which follows the documents' scores,",
     "has_source": "having a `source`",
 }
 # What format 1, which had none of these settings, stands for.
 _FORMAT_1_STAGE = {"has_source": True, "warmup_seq_len": None, "warmup_tokens": None, "val_seq_len": None}
+_UNORDERED = {"order_by": None}
 _FORMAT_1_ORDER = {"version": 1}
 
 
@@ -125,9 +127,12 @@ def describe_changes(before: Identity, now: Identity) -> list[str]:
         if (present := now["stages"].get(name)) is None:
             continue  # It is no longer mixed in, which the mixing stage's own settings show.
         stage = _FORMAT_1_STAGE | stage if "seq_len" in stage else stage
+        stage, present = (_UNORDERED | each if "train" in each else each for each in (stage, present))
         # A stage that was only mixed in has fewer keys, and format 1 has no `eos_id` or `rows`.
         shared = [key for key in stage if key in present]
         differences = [each for key in shared for each in _differences(stage[key], present[key], key)]
+        if len(differences) > 1:  # It follows from the others.
+            differences = [each for each in differences if each[0] != "order_table"]
         content = [path for path, _, _ in differences if path.startswith("train.source")]
         where = f"in {'corpus' if name in now['about']['corpora'] else 'stage'} '{name}'"
         for path, old, new in differences:
@@ -161,7 +166,13 @@ def scores_alike(curriculum: OpenCurriculum, name: str, saved: Identity) -> bool
 def _as_drawn(curriculum: OpenCurriculum, name: str, needs_ends: bool) -> dict[str, Any]:
     corpus, train = curriculum.corpora[name], curriculum.splits[name]["train"]
     marks = {"eos_id": train.stream.eos_id} if needs_ends and train.stream.needs_eos else {}
-    settings = {"packing": corpus.packing, "shuffle": corpus.shuffle, "drop_last": corpus.drop_last}
+    settings: dict[str, Any] = {
+        "packing": corpus.packing,
+        "shuffle": corpus.shuffle,
+        "drop_last": corpus.drop_last,
+    }
+    if corpus.order_by:  # Another build of zlib may compress otherwise.
+        settings |= corpus.ordering | {"order_table": curriculum.order_tables[name].checksum}
     return {"train": train.identity, **settings, **marks}
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lm_datamodules.batches.dataset import Batches
+from lm_datamodules.batches.order_table import OrderTable
 from lm_datamodules.batches.row_table import RowTable
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.batches.windows import Windows
@@ -67,11 +68,15 @@ class OpenCurriculum:
 
     def _open(self) -> None:
         self.splits: dict[str, Mapping[SplitName, Split]] = {}
+        self.order_tables: dict[str, OrderTable] = {}
         self._windows: dict[Stream, Windows] = {}
         self._extents: dict[Stream, Extent] = {}
         for corpus in self._supplies:
             with naming(corpus.settings.label):
                 self.splits[corpus.settings.name] = corpus.open()
+        for name, each in self.corpora.items():
+            if each.order_by:
+                self.order_tables[name] = OrderTable(self.splits[name]["train"], each, self._cache)
 
     def keep(self, kept: frozenset[str]) -> None:
         """Open the stores again, for a saved run that needs those of `kept` as they are."""
@@ -80,6 +85,7 @@ class OpenCurriculum:
             with naming(corpus.settings.label):
                 corpus.prepare()
         self._open()
+        self.build_tables()
         for name in ("schedule", "order", "same_data", "_caps"):
             vars(self).pop(name, None)
 
@@ -116,9 +122,21 @@ class OpenCurriculum:
         found = {}
         for name, corpus in self.corpora.items():
             if train := self.splits[name].get("train"):
-                found[name] = groups[digest([train.identity, corpus.packing, corpus.shuffle])]
+                found[name] = groups[
+                    digest([train.identity, corpus.packing, corpus.shuffle, corpus.ordering])
+                ]
                 found[name].append(name)
         return found
+
+    def build_tables(self) -> None:
+        """Write into the cache the orders and the packings that it lacks."""
+        for corpus in self._supplies:
+            if (table := self.order_tables.get(name := corpus.settings.name)) is not None:
+                train = self.splits[name]["train"]
+                with naming(corpus.settings.label):
+                    table.build(train, partial(corpus.training_scores, train), name)
+        for packing in self.row_tables():
+            packing.build()
 
     def row_tables(self) -> Iterator[RowTable]:
         """The packing tables that training and evaluation will need."""
@@ -210,7 +228,9 @@ class OpenCurriculum:
 
     def needing_ends(self, stages: Iterable[str]) -> set[str]:
         """The corpora whose rows, in these stages, depend on where their documents end."""
-        packed = {name for name, corpus in self.corpora.items() if corpus.packing != "concat"}
+        packed = {
+            name for name, corpus in self.corpora.items() if corpus.packing != "concat" or corpus.order_by
+        }
         return packed | {
             name for each in stages if self.stages[each].position_ids for name in self.drawn_in(each)
         }
@@ -227,8 +247,9 @@ class OpenCurriculum:
 
     def _cut(self, name: str, of: SplitName, seq_len: int, stride: int | None, pad_last: bool) -> Windows:
         split, packing = self.splits[name][of], self.corpora[name].packing
-        packed = None if packing == "concat" else RowTable(split, seq_len, self._cache, packing == "whole")
-        return Windows(split.stream, seq_len, stride or seq_len, pad_last, packed)
+        ordered, whole = self.order_tables.get(name) if of == "train" else None, packing == "whole"
+        packed = None if packing == "concat" else RowTable(split, seq_len, self._cache, whole, ordered)
+        return Windows(split.stream, seq_len, stride or seq_len, pad_last, packed, ordered)
 
     def _extent(self, stream: Stream) -> Extent:
         windows, names = self.windows(stream), self.same_data[stream.corpus]
@@ -240,9 +261,14 @@ class OpenCurriculum:
                     "leaves out the longer ones. Raise `seq_len`, or use packing='best_fit'."
                 )
             raise ConfigError(
-                f"{whose} has {windows.stream.tokens:,} training tokens, and a window takes "
+                f"{whose} has {windows.tokens:,} training tokens, and a window takes "
                 f"{stream.seq_len + 1:,}. Lower `seq_len`, add data, or set `drop_last` to false "
                 f"on '{stream.corpus}'."
+            )
+        if windows.count <= len(windows.bins):
+            raise ConfigError(
+                f"'{stream.corpus}' has {windows.count:,} row(s) of {stream.seq_len:,} tokens, too few for "
+                f"its {len(windows.bins) + 1:,} `order_bins`. Lower those or `seq_len`, or add data."
             )
         # Only windows that tile the text can be cut anew at another length.
         tiles = windows.packed is None and windows.stride == windows.seq_len
@@ -251,9 +277,10 @@ class OpenCurriculum:
             position=names[0] if tiles else (names[0], windows.seq_len, windows.stride),
             windows=windows.count,
             step=windows.step,
-            size=windows.stream.tokens - 1 if tiles else windows.count * windows.step,
+            size=windows.tokens - 1 if tiles else windows.count * windows.step,
             shuffle=self.corpora[stream.corpus].shuffle,
             max_passes=self._caps.get(names[0]),
+            bins=windows.bins,
         )
 
     @cached_property

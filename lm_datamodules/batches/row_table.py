@@ -1,41 +1,38 @@
 """The table that best-fit packing needs: which spans of a token stream make up each row."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lm_datamodules.errors import StoreError
-from lm_datamodules.files.memo import digest
+from lm_datamodules.batches.order_table import OrderTable
 from lm_datamodules.ragged import Ints, ranges
 from lm_datamodules.sampling.packing import best_fit
 from lm_datamodules.store.folders import Cache
-from lm_datamodules.store.row_file import ROWS_SUFFIX, read_table, write_table
+from lm_datamodules.store.row_file import Table
 from lm_datamodules.store.supply import Split
 
 # Documents are packed in groups of about this many tokens, to bound memory. It decides the rows.
 _GROUP_TOKENS = 2**24
 
 
-class RowTable:
+class RowTable(Table):
     """The rows of one split at one length. `build` writes them into the cache, once.
 
-    With `whole`, the documents that are longer than a row are left out.
+    With `whole`, the documents that are longer than a row are left out. With `ordered`, each bin is packed by
+    itself, and the spans are those of the ordered text.
     """
 
-    def __init__(self, split: Split, seq_len: int, cache: Cache, whole: bool = False) -> None:
-        self._stream, self._seq_len, self._whole = split.stream, seq_len, whole
-        in_cache = split.store is not None and split.store.folder.path.parent == cache.mirror.path
-        folder = split.store.folder.path if split.store and in_cache else cache.tables.path
-        # Without an index of their own, the tokenizer's EOS decides where documents end.
-        marks = [split.tokenizer.fingerprint, split.stream.eos_id] if split.stream.needs_eos else []
-        marks += ["whole"] if whole else []
-        self.path = folder / f"{digest([split.identity, seq_len, *marks])}{ROWS_SUFFIX}"
-        self._table: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None
+    noun = "packing table"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_table": None}
+    def __init__(
+        self, split: Split, seq_len: int, cache: Cache, whole: bool = False, ordered: OrderTable | None = None
+    ) -> None:
+        self._text, self._seq_len, self._whole = ordered or split.stream, seq_len, whole
+        self._borders = ordered.borders if ordered else (0, split.stream.tokens)
+        marks = (["whole"] if whole else []) + ([ordered.checksum] if ordered else [])
+        super().__init__(split.table_path(cache, seq_len, after=marks))
 
     def __len__(self) -> int:
         return len(self._open()[1]) - 1
@@ -56,25 +53,20 @@ class RowTable:
         spans = self._open()[0]
         return len(self) * self._seq_len - int(np.minimum(spans[:, 1] - spans[:, 0], self._seq_len).sum())
 
+    def rows_before(self, border: int) -> int:
+        """The rows of the bins that end by `border`."""
+        spans, firsts = self._open()
+        return bisect_left(range(len(self)), border, key=lambda row: spans[firsts[row], 0])
+
     def build(self) -> None:
-        if read_table(self.path) is None:
-            write_table(self.path, self._groups())
+        self._write(self._groups())
 
     def _groups(self) -> Iterator[tuple[Ints, Ints]]:
-        start, total = 0, self._stream.tokens
-        for group in range(0, total, _GROUP_TOKENS):
-            last = [total] if group + _GROUP_TOKENS >= total else []
-            ends = self._stream.document_ends(group, min(total, group + _GROUP_TOKENS))
-            bounds = np.concatenate([[start], ends, np.array(last, np.int64)])
-            del ends
-            yield best_fit(bounds, self._seq_len, self._whole)
-            start = int(bounds[-1])
-
-    def _open(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        self._table = self._table or read_table(self.path)
-        if self._table is None:
-            raise StoreError(
-                f"The packing table {self.path} is missing or truncated. "
-                "Call prepare_data(), or run `lightning prepare`, first."
-            )
-        return self._table
+        for start, stop in pairwise(self._borders):
+            for group in range(start, stop, _GROUP_TOKENS):
+                last = [stop] if group + _GROUP_TOKENS >= stop else []
+                ends = self._text.document_ends(group, min(stop, group + _GROUP_TOKENS))
+                bounds = np.concatenate([[start], ends, np.array(last, np.int64)])
+                del ends
+                yield best_fit(bounds, self._seq_len, self._whole)
+                start = int(bounds[-1])

@@ -1,7 +1,8 @@
 """Which text fills which row: every epoch's draws, laid onto the passes over their corpora."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from lm_datamodules.ragged import Ints
 from lm_datamodules.sampling.mixing import Gaps, Segments
-from lm_datamodules.sampling.passes import Leg, Reading, chunk_for
+from lm_datamodules.sampling.passes import Extent, Leg, Reading, chunk_for
 from lm_datamodules.sampling.schedule import Draw, Schedule
 
 LATEST_VERSION = 2
@@ -74,7 +75,8 @@ class Order:
     Attributes:
         cut_short: The corpora that start a new pass with text unread, as the recorded chunks fit a later
             length badly.
-        notes: A sentence for each corpus whose rows come from few stretches of its text in some epoch.
+        notes: A sentence for each corpus whose rows come from few stretches of its text in some epoch,
+            or whose bins are blurred or not all reached.
     """
 
     def __init__(
@@ -127,12 +129,13 @@ class Order:
                 first = next((each for each in alike if each.planned), alike[0])
                 draws.append(replace(first, rows=rows, planned=0 if index in self._open_ended else planned))
                 routes.append((index, [at for at, each in zip(numbers, alike, strict=True) if each.rows]))
-        coarse = []
+        coarse, longest = [], 0
         for at, ((index, numbers), draw) in enumerate(zip(routes, draws, strict=True)):
             choose = partial(self._chunk, index, draws, at)
             if not (legs := reading.draw(draw.stream, draw.extent, draw.rows, choose, draw.planned)):
                 continue
             self._routes[index].append(Route(numbers, legs))
+            longest = max(longest, *(leg.of.chunk for leg in legs if leg.of.chunks), 0)
             stretches = sum(leg.stretches for leg in legs)
             if draw.extent.shuffle and stretches < min(_FEW, draw.rows / _FEW):
                 coarse.append((stretches, index, draw.rows))
@@ -143,8 +146,26 @@ class Order:
                 f"{stretches} stretch(es) of its text, since one pass has to fit all its row lengths without "
                 "a repeat. Take lengths with a smaller common multiple, or longer epochs."
             )
+        if draws and draws[0].extent.bins:
+            self.notes += self._notes_on_bins(draws[0].extent, reading, longest)
         if reading.cut_short:
             self.cut_short.append(draws[0].extent.corpus)
+
+    def _notes_on_bins(self, extent: Extent, reading: Reading, chunk: int) -> Iterator[str]:
+        count, name = len(extent.bins) + 1, extent.corpus
+        reached = 1 + bisect_left(extent.bins, reading.passes * extent.size)
+        if reached < count and not self._schedule.endless:
+            yield (
+                f"'{name}' is ordered, and the run reads {float(reading.passes):.0%} of a pass over it, so "
+                f"it gets no further than bin {reached:,} of {count:,}. To train on all bins, draw more of "
+                "it, or shorten it with `max_tokens`."
+            )
+        if chunk * count > extent.size:
+            yield (
+                f"To fit all its row lengths, '{name}' is shuffled in stretches of {chunk:,} tokens. Those "
+                "are longer than its bins, and blur their order. Lower `order_bins`, or take lengths with a "
+                "smaller common multiple."
+            )
 
     def _chunk(self, epoch: int, draws: list[Draw], at: int, rows: int) -> int | None:
         """The chunk size for a pass of which `draws[at]` takes `rows`, and the later draws the rest."""

@@ -11,6 +11,8 @@ window.
 A change of length passes over less than one row. Where the common multiple is large, a short draw would come
 from a few long stretches, so `chunk_for` takes a smaller chunk and passes over the end of each.
 
+An ordered text has bins. Chunks and rows are shuffled within each, and a chunk is in its middle's bin.
+
 Sliding windows and best-fit rows can't be cut anew, so each length of those has a position of its own.
 
 A decision changes how many rows a draw takes, and must move none that is behind it. So a draw is laid out for
@@ -23,13 +25,14 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from lm_datamodules.ragged import Ints
 from lm_datamodules.sampling.loose import Loose
-from lm_datamodules.sampling.permutation import shuffle_key, shuffled
+from lm_datamodules.sampling.permutation import shuffle_key, shuffled, shuffled_in_bins, shuffled_in_groups
 
 # Rows are shuffled again among those of this many chunks, so that a batch doesn't come from one place.
 _GROUP_CHUNKS = 4096
@@ -54,7 +57,8 @@ class Stream(NamedTuple):
 class Extent:
     """What a stream draws on: `windows` a pass, which start `step` apart in a text of `size` places.
 
-    Streams with one `position` share it. `corpus` is the first name of the same data.
+    Streams with one `position` share it. `corpus` is the first name of the same data. If the text is ordered,
+    its later `bins` start at those places.
     """
 
     corpus: str
@@ -64,6 +68,7 @@ class Extent:
     size: int
     shuffle: bool
     max_passes: Fraction | None
+    bins: tuple[int, ...] = ()
 
     @property
     def pads(self) -> bool:
@@ -83,6 +88,14 @@ class Pass:
     key: int
     number: int
     listed: Ints | None = None
+    bins: tuple[int, ...] = ()
+
+    @cached_property
+    def borders(self) -> Ints:
+        """The chunks before each bin, and then all of them."""
+        firsts = _units_before(self.bins, self.chunk)
+        firsts = np.minimum(firsts, self.chunks) if self.listed is None else self.listed.searchsorted(firsts)
+        return np.append(firsts, self.chunks)
 
     def rows(self, extent: Extent) -> int:
         """How many rows of that length the whole pass has."""
@@ -91,7 +104,11 @@ class Pass:
 
     def chunks_at(self, numbers: Ints) -> Ints:
         """The chunks in those places of the pass. Beyond its end, later passes like it go on."""
-        chunks = shuffled(self.number * self.chunks + numbers, self.chunks, self.key)
+        positions = self.number * self.chunks + numbers
+        if self.bins:
+            chunks = shuffled_in_bins(positions, self.borders, self.key)
+        else:
+            chunks = shuffled(positions, self.chunks, self.key)
         return chunks if self.listed is None else self.listed[chunks]
 
 
@@ -135,8 +152,21 @@ class Leg:
         each = self.of.chunk // self.extent.step
         if each == 1 or not self.extent.shuffle or self.rows == self.span:
             return self.rows
-        size = each * self.group
-        return min(self.span, -(-self.rows // size) * size)
+        size, after = each * self.group, self._sections.searchsorted(self.rows)
+        start, stop = self._sections[after - 1 : after + 1].tolist()
+        return int(min(stop, start + -(-(self.rows - start) // size) * size))
+
+    @property
+    def bin_starts(self) -> Ints:
+        """The rank at which each bin of its pass starts, which may lie outside the leg."""
+        of, step = self.of, self.extent.step
+        rows = of.borders[:-1] * (of.chunk // step) if of.chunks else _units_before(self.extent.bins, step)
+        return rows - self.first
+
+    @cached_property
+    def _sections(self) -> Ints:
+        """The ranks across which no row is moved."""
+        return np.unique([0, *self.bin_starts.clip(0, self.span), self.span])
 
     @property
     def stretches(self) -> int:
@@ -144,14 +174,18 @@ class Leg:
         return -(-self.rows // (self.of.chunk // self.extent.step))
 
     def _regrouped(self, ranks: Ints, size: int) -> Ints:
-        key = shuffle_key(self.of.key, self.of.number, self.first, self.extent.step)
-        whole, ranks = self.span // size * size, ranks.copy()
-        last = ranks >= whole
-        if not last.all():
-            ranks[~last] += shuffled(ranks[~last], size, key) - ranks[~last] % size
-        if last.any():
-            ranks[last] = whole + shuffled(ranks[last] - whole, self.span - whole, key)
-        return ranks
+        moved, sections = np.empty_like(ranks), self._sections.searchsorted(ranks, "right")
+        for after in np.flatnonzero(np.bincount(sections)).tolist():
+            (start, stop), chosen = self._sections[after - 1 : after + 1].tolist(), sections == after
+            key = shuffle_key(self.of.key, self.of.number, self.first + start, self.extent.step)
+            moved[chosen] = start + shuffled_in_groups(ranks[chosen] - start, stop - start, size, key)
+        return moved
+
+
+def _units_before(bins: tuple[int, ...], unit: int) -> Ints:
+    """The chunks or rows of that size before each bin."""
+    units: Ints = (np.array([0, *bins]) + unit // 2) // unit
+    return units
 
 
 # Picks a pass's chunk size, given the rows that this draw still wants, or 0 if it is open-ended. None: the
@@ -240,8 +274,8 @@ class Reading:
         if not shuffle:
             return Pass(_UNCUT, 0, extent.size, key, number)
         if chunk is None:
-            return Pass(extent.step, extent.windows, 0, key, number)
-        return Pass(chunk, *divmod(extent.size, chunk), key, number)
+            return Pass(extent.step, extent.windows, 0, key, number, bins=extent.bins)
+        return Pass(chunk, *divmod(extent.size, chunk), key, number, bins=extent.bins)
 
     def _take(self, extent: Extent, rows: int, planned: int | None) -> Leg:
         of, step = self._pass, extent.step
@@ -279,8 +313,9 @@ class Reading:
             listed = np.flatnonzero(runs.all(axis=1))
             runs[listed] = False
             if (others := np.flatnonzero(unread[:count])).size:
-                self._set_aside.append(Pass(of.chunk, len(others), 0, of.key, of.number, others))
-        self._pass, self._place = Pass(joined * of.chunk, len(listed), 0, of.key, of.number, listed), 0
+                self._set_aside.append(replace(of, chunks=len(others), tail=0, listed=others))
+        self._pass = replace(of, chunk=joined * of.chunk, chunks=len(listed), tail=0, listed=listed)
+        self._place = 0
 
     def _take_up_again(self, extent: Extent) -> bool:
         if self._set_aside and self._set_aside[-1].chunk < extent.step:

@@ -37,6 +37,28 @@ def shuffled(positions: NDArray[np.int64], size: int, key: int) -> NDArray[np.in
     return indexes.view(np.int64)
 
 
+def shuffled_in_bins(positions: NDArray[np.int64], borders: NDArray[np.int64], key: int) -> NDArray[np.int64]:
+    """As `shuffled` for a size of `borders[-1]`, but no index crosses a border."""
+    passes, offsets = np.divmod(positions, borders[-1])
+    indexes, bins = np.empty_like(offsets), borders.searchsorted(offsets, "right")
+    for after in np.flatnonzero(np.bincount(bins)).tolist():
+        (start, stop), chosen = borders[after - 1 : after + 1].tolist(), bins == after
+        within = passes[chosen] * (stop - start) + offsets[chosen] - start
+        indexes[chosen] = start + shuffled(within, stop - start, shuffle_key(key, after))
+    return indexes
+
+
+def shuffled_in_groups(indexes: NDArray[np.int64], count: int, size: int, key: int) -> NDArray[np.int64]:
+    """Shuffle the indexes under `count` in groups of `size`. The last group may be smaller."""
+    whole, indexes = count // size * size, indexes.copy()
+    last = indexes >= whole
+    if not last.all():
+        indexes[~last] += shuffled(indexes[~last], size, key) - indexes[~last] % size
+    if last.any():
+        indexes[last] = whole + shuffled(indexes[last] - whole, count - whole, key)
+    return indexes
+
+
 def _feistel(values: NDArray[np.uint64], keys: NDArray[np.uint64], bits: int) -> NDArray[np.uint64]:
     right_bits = bits // 2
     left_bits = bits - right_bits

@@ -49,6 +49,12 @@ class Scores(Table):
     def documents(self) -> int:
         return len(self._open()[0])
 
+    @property
+    def unscored(self) -> int:
+        scores = self._open()[0][:, 1].view("<f8")
+        starts = range(0, len(scores), _BLOCK_DOCUMENTS)
+        return sum(int(np.isnan(scores[first : first + _BLOCK_DOCUMENTS]).sum()) for first in starts)
+
     def at(self, position: int) -> float:
         """The score of the document that holds this token."""
         stops, bits = self._open()[0].T
