@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
@@ -122,7 +123,8 @@ def _rows(curriculum: OpenCurriculum, stream: Stream, place: int, length: int) -
                 part = slice(start - origin, stop - origin)
                 segments = list(_segments(curriculum.tokenizer, tokens[part], targets[part]))
                 document, file, line = split.store.document_at(start) if split.store else (None, None, None)
-                passages.append(Passage(document, file, line, start, stop, segments))
+                score = windows.ordered.scores.at(start) if windows.ordered else None
+                passages.append(Passage(document, file, line, start, stop, segments, score))
         yield InspectedRow(
             stage=stream.corpus,
             source=split.description,
@@ -132,6 +134,7 @@ def _rows(curriculum: OpenCurriculum, stream: Stream, place: int, length: int) -
             passages=passages,
             input_ids=tokens[first : first + length].tolist(),
             labels=labels[first : first + length].tolist(),
+            bin=1 + bisect_right(windows.bins, place + (windows.step - 1) // 2) if windows.ordered else None,
         )
 
 

@@ -27,7 +27,7 @@ class Passage:
     """The part of one document that a row holds: tokens `start` to `stop` of its stage's training tokens.
 
     `document` counts the stage's training documents from 0, and `line` is where the document starts in
-    `file`. All three are None for ready-made tokens.
+    `file`. All three are None for ready-made tokens. `score` is the document's, if the corpus is ordered.
     """
 
     document: int | None
@@ -36,6 +36,7 @@ class Passage:
     start: int
     stop: int
     segments: list[Segment]
+    score: float | None = None
 
     @property
     def text(self) -> str:
@@ -44,7 +45,10 @@ class Passage:
 
 @dataclass(frozen=True)
 class InspectedRow:
-    """A row of the corpus named `stage`. `input_ids` and `labels` are the row as the model gets it."""
+    """A row of the corpus named `stage`. `input_ids` and `labels` are the row as the model gets it.
+
+    If the corpus is ordered, `bin` counts from 1, in the order of reading.
+    """
 
     stage: str
     source: str
@@ -54,6 +58,7 @@ class InspectedRow:
     passages: list[Passage]
     input_ids: list[int]
     labels: list[int]
+    bin: int | None = None
 
 
 @dataclass(frozen=True)
@@ -97,9 +102,11 @@ class Inspection:
             place = f"rank {batch.rank}, batch {batch.batch_idx}"
             for number, row in enumerate(batch.rows):
                 mixed_in = " (mixed in)" if row.mixed_in else ""
-                yield f"\n{place}, row {number}: '{row.stage}'{mixed_in}, window {row.window}"
+                in_bin = "" if row.bin is None else f", bin {row.bin}"
+                yield f"\n{place}, row {number}: '{row.stage}'{mixed_in}, window {row.window}{in_bin}"
                 for passage in row.passages:
-                    yield f"  {_origin(passage)}"
+                    score = "" if passage.score is None else f", score {passage.score:.6g}"
+                    yield f"  {_origin(passage)}{score}"
                     # Behind a bar, so that no text can pass for a heading.
                     yield from (f"    | {line}" for line in _marked(passage).split("\n"))
                 if row.padding_tokens:

@@ -10,6 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from lm_datamodules.analysis.leaks import find_leaks
 from lm_datamodules.analysis.overlap import documents_in_use, find_overlaps
 from lm_datamodules.analysis.plan_corpora import corpus_notes, planned_corpora, planned_windows
 from lm_datamodules.analysis.plan_result import (
@@ -40,6 +41,7 @@ def plan(
     max_epochs: int | None = None,
     max_steps: int = -1,
     ckpt_path: str | os.PathLike[str] | None = None,
+    leaks: bool = False,
 ) -> Plan:
     """What a Trainer with these settings will train on. Print the result, or call its `to_json()`.
 
@@ -55,14 +57,17 @@ def plan(
         max_epochs: The Trainer's limit, if it has one.
         max_steps: The Trainer's limit, or -1.
         ckpt_path: A checkpoint or a run's folder, whose stores, order and decisions are followed.
+        leaks: Also search the training text for held-out text that is quoted or nearly copied.
     """
     settings = RunSettings.from_arguments(
         devices, num_nodes, accumulate_grad_batches, limit_train_batches, max_epochs, max_steps
     )
-    return make_plan(data, settings, follow(data, settings, ckpt_path))
+    return make_plan(data, settings, follow(data, settings, ckpt_path), leaks)
 
 
-def make_plan(data: BaseDataModule, settings: RunSettings, followed: Followed | None = None) -> Plan:
+def make_plan(
+    data: BaseDataModule, settings: RunSettings, followed: Followed | None = None, leaks: bool = False
+) -> Plan:
     followed = followed or follow(data, settings, None)
     run = checked_run(followed.curriculum, settings)
     epochs = _merged(_epochs(run, settings)) if settings.limit_train_batches else []
@@ -71,6 +76,10 @@ def make_plan(data: BaseDataModule, settings: RunSettings, followed: Followed | 
         warnings.warn(
             f"{overlap} That flatters its scores. Remove them from one side.", LMDataWarning, stacklevel=3
         )
+    found = find_leaks(run.curriculum) if leaks else None
+    for leak in found or ():
+        if leak.documents:
+            warnings.warn(f"{leak} That flatters its scores.", LMDataWarning, stacklevel=3)
     steps = _total(epochs, "steps")
     whole = None if run.schedule.endless else run.total_steps
     stopped_by = None
@@ -99,6 +108,7 @@ def make_plan(data: BaseDataModule, settings: RunSettings, followed: Followed | 
         notes=[*run.schedule.notes, *run.curriculum.order.notes, *shortfalls(run.curriculum), *notes],
         decisions=list(run.curriculum.decisions),
         bounds=list(_bounds(run, followed, stages)),
+        leaks=found,
     )
 
 

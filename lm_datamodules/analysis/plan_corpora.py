@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lm_datamodules.analysis.overlap import documents_in_use
+from lm_datamodules.analysis.plan_order import planned_order
 from lm_datamodules.analysis.plan_result import PlannedCorpus, PlannedEpochs, PlannedWindows
 from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.batches.run import Run
@@ -54,6 +55,7 @@ def planned_corpora(run: Run, epochs: list[PlannedEpochs]) -> list[PlannedCorpus
                 repeated_tokens=drawn - unique if ends else None,
                 estimated=estimated,
                 windows=[cut for each in names for cut in windows[each]],
+                order=planned_order(run, name),
             )
         )
     return corpora
@@ -68,9 +70,9 @@ def planned_windows(run: Run) -> dict[str, list[PlannedWindows]]:
             tail, padding = 0, windows.packed.padding()
         else:
             _, start, stop = (
-                int(each[0]) for each in windows.spans(np.array([(windows.count - 1) * windows.step]))
+                int(each[0]) for each in windows.cuts(np.array([(windows.count - 1) * windows.step]))
             )
-            tail, padding = windows.stream.tokens - stop, max(0, windows.seq_len - (stop - start))
+            tail, padding = windows.tokens - stop, max(0, windows.seq_len - (stop - start))
         found[stream.corpus].append(
             PlannedWindows(stream.seq_len, stream.mixed_in, windows.count, tail, padding)
         )

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 
+from lm_datamodules.analysis.leaks_result import Leak, leak_lines
 from lm_datamodules.analysis.overlap import Overlap
 from lm_datamodules.decisions import Decision
 from lm_datamodules.terminal import format_table, one_line
@@ -79,6 +80,26 @@ class PlannedWarmup:
 
 
 @dataclass(frozen=True)
+class PlannedBin:
+    """Its documents' scores go from `lowest` to `highest`. `first_step` is None if no step gets to it."""
+
+    documents: int
+    tokens: int
+    lowest: float
+    highest: float
+    first_step: int | None
+
+
+@dataclass(frozen=True)
+class PlannedOrder:
+    """A corpus's `bins`, in the order in which each pass goes through them."""
+
+    order_by: str
+    descending: bool
+    bins: list[PlannedBin]
+
+
+@dataclass(frozen=True)
 class PlannedCorpus:
     """One corpus, which the stages or corpora `also_named` share, as they have its data and data settings.
 
@@ -101,6 +122,7 @@ class PlannedCorpus:
     repeated_tokens: int | None
     estimated: bool
     windows: list[PlannedWindows]
+    order: PlannedOrder | None = None
 
 
 @dataclass(frozen=True)
@@ -133,7 +155,7 @@ class Plan:
     `stopped_by` is the Trainer's limit that ends the run, if one does. `curriculum_steps` are the steps
     without it. `unchecked` says what the search for `overlaps` couldn't compare. `notes` are the warnings
     about the data, shares and repeats. The figures follow `decisions`, and `bounds` says which of them a
-    stage's own rules may still change.
+    stage's own rules may still change. `leaks` is None unless it was asked for.
     """
 
     processes: int
@@ -151,14 +173,17 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     bounds: list[str] = field(default_factory=list)
+    leaks: list[Leak] | None = None
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
 
     def __str__(self) -> str:
         parts = [self._epoch_table(), self._totals(), self._mix_table(), self._corpus_table()]
+        parts += [_order_table(each.name, each.order) for each in self.corpora if each.order]
         parts += [self._decision_table(), self._bound_lines()]
         parts += ["\n".join(f"Note: {one_line(note)}" for note in self.notes), self._overlap_lines()]
+        parts.append(leak_lines(self.leaks or []))
         return "\n\n".join(filter(None, parts))
 
     def _epoch_table(self) -> str:
@@ -254,6 +279,22 @@ class Plan:
         lines += [f"Not checked for overlap: {each}" for each in self.unchecked]
         clean = "No validation or test document occurs verbatim in any stage's training data."
         return "\n".join(map(one_line, lines)) or clean
+
+
+def _order_table(name: str, order: PlannedOrder) -> str:
+    rows = [
+        [
+            *map(_number, (number, each.documents, each.tokens)),
+            *(f"{score:.6g}" for score in (each.lowest, each.highest)),
+            "never" if each.first_step is None else str(each.first_step),
+        ]
+        for number, each in enumerate(order.bins, start=1)
+    ]
+    key = (
+        f"Each pass over '{name}' goes through these bins, by {'falling' if order.descending else 'rising'} "
+        f"{one_line(order.order_by)}. First step: in its first pass."
+    )
+    return _table(["bin", "documents", "tokens", "lowest", "highest", "first step"], rows, (), key)
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:

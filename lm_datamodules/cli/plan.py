@@ -31,9 +31,13 @@ logger = logging.getLogger("lm_datamodules")
 
 
 def main(args: list[str]) -> None:
-    data, settings, config = load_run(run_parser("plan"), args)
+    parser = run_parser("plan")
+    parser.add_argument(
+        "--leaks", action="store_true", help="Also search the training text for near copies of held-out text."
+    )
+    data, settings, config = load_run(parser, args)
     with redirect_stdout(sys.stderr):  # A user's source or filter may print.
-        plan = make_plan(data, settings, follow_checkpoint(data, settings, config))
+        plan = make_plan(data, settings, follow_checkpoint(data, settings, config), config.leaks)
     show(plan.to_json() if config.json else str(plan))
 
 
