@@ -15,6 +15,7 @@ from lm_datamodules.values import (
     check_count,
     check_fraction,
     check_loss,
+    check_order,
     check_share,
     exact,
     is_number,
@@ -30,7 +31,6 @@ Packing = Literal["concat", "best_fit", "whole"]
 _TOKEN_COUNTS = ("max_tokens", "val_tokens", "tokens_per_batch", "tokens_per_epoch", "warmup_tokens")
 _SIZES = ("val_seq_len", "val_batch_size", "batch_size", "stride", "warmup_seq_len")
 _COUNTS = (*_SIZES, "val_docs", "end_on_plateau")
-_MOST_BINS = 10_000
 _FLAGS = ("shuffle", "descending", "drop_last", "add_bos", "add_eos", "position_ids")
 
 
@@ -103,22 +103,9 @@ class CorpusSettings(_Settings):
         check_fraction("val_fraction", self.val_fraction)
         if self.max_passes is not None and not (is_number(self.max_passes) and self.max_passes > 0):
             raise ConfigError(f"`max_passes` must be a number above 0; got {self.max_passes!r}.")
-        self._check_order()
-
-    def _check_order(self) -> None:
-        check_count("order_bins", self.order_bins)
-        if self.order_bins > _MOST_BINS:
-            raise ConfigError(f"`order_bins` can be at most {_MOST_BINS:,}; got {self.order_bins:,}.")
-        if self.order_by is None:
-            if unused := self.changed(("descending", "order_bins")):
-                raise ConfigError(f"`{unused[0]}` does nothing without `order_by`. Set that, or drop it.")
-        elif not (
-            isinstance(self.order_by, str) and re.fullmatch("length|compression|column:.+", self.order_by)
-        ):
-            raise ConfigError(
-                "`order_by` must be 'length', 'compression' or 'column:NAME', as in 'column:level'; got "
-                f"{self.order_by!r}."
-            )
+        check_order(self.order_by, self.order_bins)
+        if self.order_by is None and (unused := self.changed(("descending", "order_bins"))):
+            raise ConfigError(f"`{unused[0]}` does nothing without `order_by`. Set that, or drop it.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -157,3 +157,22 @@ def test_a_corpus_that_began_unordered_is_not_resumed_in_an_order():
 
     with pytest.raises(ResumeError, match="`order_by` was None and is 'length'"):
         loader(**ORDER).load_state_dict(loader().state_dict())
+
+
+def test_a_longer_stage_that_is_added_at_a_resume_goes_on_through_the_bins():
+    first = numbered.stage("short", mix={"a": 1}, seq_len=8, tokens_per_epoch=1400)
+    loader = ready(numbered.curriculum(first, corpora=corpora())).train_dataloader(epoch=0)
+    before = numbered.targets(loader)
+    later = numbered.stage("long", mix={"a": 1}, seq_len=32, tokens_per_epoch=1900)
+    data = ready(numbered.curriculum(first, later, corpora=corpora()))
+    data.train_dataloader(epoch=0).load_state_dict(loader.state_dict())
+    rows = before + numbered.targets(data.train_dataloader(epoch=1))
+    assert set(assert_one_pass_in_order(rows, slack=32)) == set(range(BINS))
+
+
+def test_loader_workers_serve_the_same_rows():
+    def served(workers):
+        stage = numbered.stage("s", "a", batch_size=20, **ORDER)
+        return numbered.served(numbered.curriculum(stage, num_workers=workers))
+
+    assert served(1) == served(0)

@@ -111,8 +111,7 @@ def test_equal_scores_are_not_ordered_by_their_place_in_the_source(tmp_path):
 def test_an_order_tokenizes_nothing_and_moves_neither_the_holdout_nor_the_rows(source, order_by, monkeypatch):
     common = {"source": source, "val_fraction": 0.1, "val_docs": 9}
     mixed = stage(**common)
-    monkeypatch.delattr(ByteTokenizer, "encode_batch")
-    monkeypatch.setattr(ByteTokenizer, "encode_batch", lambda *_: pytest.fail("tokenized"), raising=False)
+    monkeypatch.setattr(ByteTokenizer, "encode_batch", lambda *_: pytest.fail("tokenized"))
     for descending in (False, True):
         data = stage(**common, order_by=order_by, descending=descending)
         assert rows(data.val_dataloader()) == rows(mixed.val_dataloader())
