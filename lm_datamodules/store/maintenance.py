@@ -73,7 +73,7 @@ def list_extras(cache: Cache) -> list[Extra]:
     for name, size in _file_sizes(inputs):
         kinds = (kind for start, kind in _INPUTS.items() if name.startswith(start))
         sizes[inputs, next(kinds, "fingerprints and other notes on sources")] += size
-    folders = {cache.tables.path: "best-fit tables of ready-made tokens"}
+    folders = {cache.tables.path: "best-fit tables and orders of ready-made tokens"}
     mirrors = LocalFolder(cache.local / "mirrors")
     folders |= {mirrors.path / name: "local copies of a remote cache's stores" for name in mirrors.sizes()}
     folders[cache.local / "stores"] = "stores of the local cache"
