@@ -25,7 +25,7 @@ def train(trials: list[TrialFolder], jobs: int, after_each: Callable[[], None]) 
     if not todo:
         return
     running: dict[subprocess.Popen[bytes], TrialFolder] = {}
-    progress = _Progress(todo)
+    progress = _Meter(todo)
     try:
         while (ready := next((each for each in todo if not each.is_waiting), None)) or running:
             if ready and len(running) < jobs:
@@ -73,7 +73,7 @@ def _problem(trial: TrialFolder, status: int) -> str:
     return f"signal {-status} ended it (see {log})" if status < 0 else f"{last} (see {log})"
 
 
-class _Progress:
+class _Meter:
     """In tokens, as far as each run's last validation."""
 
     def __init__(self, trials: list[TrialFolder]) -> None:
