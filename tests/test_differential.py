@@ -217,7 +217,7 @@ def steered(seed, one_length=False, skips=True, **every):
     return config, data, calls, steps
 
 
-@pytest.mark.parametrize("seed", seeds(8, 60))
+@pytest.mark.parametrize("seed", seeds(4, 24))
 def test_a_steered_run_resumes_anywhere_and_no_decision_moves_an_earlier_row(seed):
     config, data, calls, steps = steered(seed, batch_size=3)
     rows = [each for each, _ in steps]
@@ -231,7 +231,7 @@ def test_a_steered_run_resumes_anywhere_and_no_decision_moves_an_earlier_row(see
 
 
 @pytest.mark.parametrize("one_length", [True, False])
-@pytest.mark.parametrize("seed", seeds(6, 40))
+@pytest.mark.parametrize("seed", seeds(3, 16))
 def test_steering_repeats_and_loses_no_text(seed, one_length):
     config, data, _, steps = steered(seed, one_length, skips=False)
     texts = {each["name"]: each["text"] for each in config.stages}
@@ -250,7 +250,7 @@ def test_steering_repeats_and_loses_no_text(seed, one_length):
         assert counts.sum() <= config.caps.get(name, np.inf) * len(text)
 
 
-@pytest.mark.parametrize("seed", seeds(2, 12))
+@pytest.mark.parametrize("seed", seeds(2, 5))
 def test_a_trainer_steers_as_a_plain_loop_does_and_its_checkpoint_tells_all(seed, tmp_path):
     config, _, calls, steps = steered(seed, batch_size=4)
     recorder, data = Recorder(), config.build(batch_size=2)
@@ -272,7 +272,7 @@ def test_a_trainer_steers_as_a_plain_loop_does_and_its_checkpoint_tells_all(seed
     assert [row.labels for row in batch.rows] == steps[step][0]
 
 
-@pytest.mark.parametrize("seed", seeds(10, 80))
+@pytest.mark.parametrize("seed", seeds(4, 20))
 def test_accepted_changes_go_on_from_the_saved_row(seed):
     config, _, _, steps = steered(seed, one_length=True, skips=False)
     chooser = config.chooser

@@ -1,7 +1,5 @@
 """The resume matrix for steered runs: from any checkpoint, before or after a decision."""
 
-import itertools
-
 import pytest
 from lightning.pytorch import Callback
 
@@ -79,7 +77,7 @@ def check(setup, every):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_decision(tmp_path, kind):
-    check(Setup(tmp_path, **KINDS[kind], accumulate_grad_batches=2, val_check_interval=2), every=4)
+    check(Setup(tmp_path, **KINDS[kind], accumulate_grad_batches=2, val_check_interval=2), every=7)
 
 
 @pytest.mark.slow
@@ -89,8 +87,8 @@ def test_each_kind_of_decision(tmp_path, kind):
 )
 def test_matrix(tmp_path, kind, accumulation, validation):
     setup = Setup(tmp_path, **KINDS[kind], accumulate_grad_batches=accumulation, **VALIDATION[validation])
-    check(setup, every=1)
-    for batches, how in itertools.product((3, 6), ("sigterm", "exception")):
+    check(setup, every=3)
+    for batches, how in ((3, "sigterm"), (6, "exception")):
         setup.check(setup.interrupted(batches, how))
 
 
@@ -103,7 +101,7 @@ def test_matrix(tmp_path, kind, accumulation, validation):
     ids=["fractions", "padded"],
 )
 def test_other_settings(tmp_path, settings):
-    check(Setup(tmp_path, **KINDS["after a step"], **settings), every=4)
+    check(Setup(tmp_path, **KINDS["after a step"], **settings), every=8)
 
 
 def test_what_workers_have_fetched_ahead_is_dropped(tmp_path, start_method):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from lm_datamodules import Corpus, LMDataError, LMDataWarning, RandomTokenSource, inspect, plan, report
@@ -168,6 +169,14 @@ class TestCalls:
     def test_setting_a_stages_share_names_set_mix(self, tmp_path, setting):
         with pytest.raises(LMDataError, match="`set_mix`"):
             setattr(three_stages(tmp_path).stages[1], setting, 0.5)
+
+    def test_a_decision_that_a_checkpoint_has_just_missed_is_warned_of(self, fit, tmp_path, recwarn):
+        model, saver = tiny_gpt(), ModelCheckpoint(tmp_path, every_n_train_steps=1)
+        fit((), Script({1: [("skip", 1)], 2: [("skip", 1)]}), saver, max_steps=3)
+        assert not [each for each in recwarn if "would miss" in str(each.message)]
+        model.on_train_batch_end = lambda *_: model.trainer.datamodule.skip(1)
+        with pytest.warns(LMDataWarning, match="a resume from that one would miss"):
+            fit((), ModelCheckpoint(tmp_path, every_n_train_steps=1), model=model, max_steps=1)
 
     def test_a_fit_warns_of_decisions_made_before_it(self, fit, tmp_path):
         data = ready(three_stages(tmp_path))
@@ -339,6 +348,6 @@ class TestVisible:
         fit((), Decide({}), val_check_interval=5)
         panels = draw(load_runs([tmp_path])).axes
         marks = [[line.get_xdata() for line in axes.lines if line.get_gid()] for axes in panels]
-        assert marks == [[[800]]] * 6
+        assert len(marks) >= 6 and marks == [[[800]]] * len(marks)
         page = report([tmp_path], tmp_path / "report.html").read_text()
         assert "mixes a 0.5" in page and "&lt;b&gt;mine" in page

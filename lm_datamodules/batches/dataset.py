@@ -24,6 +24,8 @@ Locate = Callable[[Ints], tuple[Ints, Ints]]
 
 # A block is at most this large, but at least one batch.
 _BLOCK_ROWS, _BLOCK_TOKENS, _BLOCK_SPANS = 2**13, 2**22, 2**17
+# After a decision so many batches are addressed one by one, since the next may come at once.
+_SINGLY = 4
 
 
 @dataclass(eq=False)
@@ -40,6 +42,7 @@ class Batches(Dataset[Batch]):
     row_length: Callable[[int], int] | None = None
     corpus_ids: Ints | None = None  # Of each of `windows`, if batches are to have them.
     _blocks: dict[int, Gather] = field(default_factory=dict, init=False, repr=False)
+    _singly: int = field(default=0, init=False, repr=False)
 
     def __post_init__(self) -> None:
         spans = max(each.spans_per_row for each in self.windows)
@@ -54,15 +57,19 @@ class Batches(Dataset[Batch]):
 
     def restart(self, other: "Batches") -> None:
         """Become `other`, since a DataLoader can't be given another data set."""
-        vars(self).update(vars(other), _blocks={})
+        vars(self).update(vars(other), _blocks={}, _singly=_SINGLY)
 
     def __getitem__(self, index: int) -> Batch:
         if not self.batching.start <= index < self.batching.length:
             raise IndexError(index)
-        number, within = divmod(index - self.batching.start, self._per_block)
-        if within == 0 or number not in self._blocks:
-            self._advance_to(number)
-        block = self._blocks[number]
+        if self._singly:
+            self._singly -= 1
+            block, within = self._address(index, 1), 0
+        else:
+            number, within = divmod(index - self.batching.start, self._per_block)
+            if within == 0 or number not in self._blocks:
+                self._advance_to(number)
+            block = self._blocks[number]
         tokens = block.tokens(within)
         batch = {"input_ids": tokens[:, :-1].astype(np.int64), "labels": block.labels(within, tokens)}
         if self.position_ids:
@@ -82,11 +89,13 @@ class Batches(Dataset[Batch]):
         wanted = [number]
         if self.batching.start + (number + 1) * self._per_block < self.batching.stop:
             wanted.append(number + 1)
-        self._blocks = {each: self._blocks.get(each) or self._address(each) for each in wanted}
+        start, count = self.batching.start, self._per_block
+        self._blocks = {
+            each: self._blocks.get(each) or self._address(start + each * count, count) for each in wanted
+        }
 
-    def _address(self, number: int) -> Gather:
-        first, size = self.batching.start + number * self._per_block, self.batching.batch_size
-        batches = np.arange(first, min(first + self._per_block, self.batching.length))
+    def _address(self, first: int, count: int) -> Gather:
+        size, batches = self.batching.batch_size, np.arange(first, min(first + count, self.batching.length))
         starts, stops = self.batching.spans(batches, self.rank)
         numbers, places = self.locate(ranges(starts, stops - starts))
         rows = ranges((batches - first) * size, stops - starts)

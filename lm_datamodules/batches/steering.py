@@ -103,6 +103,7 @@ class Steering:
         begun = place.epoch + (kind == "skip" or int(epoch.gaps.laid(place.row)) > 0)
         curriculum.order = Order(run.schedule, curriculum.shared.seed, **order.record(begun))
         curriculum.decisions.append(with_resizing(decision, before, run))
+        curriculum.decisions[-1].text  # noqa: B018 (now, and not all at once in a save)
         self.say(str(decision))
         label = epoch.stage.label
         for name in run.schedule.courses[decision.stage].capped if kind == "set_mix" else ():

@@ -37,6 +37,9 @@ def next_shares(
         move = _GAIN * ((forgetting - budget) * min(1, delays) + change / 2 / max(1, delays))
         low, high = (0, limit) if forgetting > budget else (-limit, 0)
         shares[name] = max(min(_LEAST_SHARE, share), share * math.exp(min(high, max(low, move))))
-    scale = min(1, room / (sum(shares.values()) or 1))
+    if (total := sum(shares.values())) > room:  # The small ones keep their floor, if there is room for that.
+        floors = {name: min(share, _LEAST_SHARE, room / 2 / len(shares)) for name, share in shares.items()}
+        scale = (room - sum(floors.values())) / (total - sum(floors.values()))
+        shares = {name: floors[name] + (share - floors[name]) * scale for name, share in shares.items()}
     # Rounded down, which keeps a log short, and alike where `exp` differs in its last bit.
-    return {name: max(1, math.floor(share * scale * 1e6 + 1e-6)) / 1e6 for name, share in shares.items()}
+    return {name: max(1, math.floor(share * 1e6 + 1e-6)) / 1e6 for name, share in shares.items()}

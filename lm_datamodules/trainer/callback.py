@@ -15,7 +15,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
-from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from torch import Tensor
 
 from lm_datamodules.batches.identity import Identity, identity_of
@@ -146,6 +146,7 @@ class CurriculumCallback(Callback):
         if trainer.interrupted and self._generators.in_step:
             self._follow(trainer)  # The exception may have come between a step and the batch's end.
         self.chronicle.catch_up(cursor)
+        self.pilot.just_saved = trainer.state.status == TrainerStatus.RUNNING and not self._generators.in_step
         checkpoint[CHECKPOINT_KEY] = {
             "format": CHECKPOINT_FORMAT if cursor.run.curriculum.decisions else 2,
             "started": self._started,  # Tells the newest fit's checkpoints from others, whatever a copy does.
@@ -193,7 +194,7 @@ class CurriculumCallback(Callback):
         if not self._control.training_began and scheduler_in(trainer.callbacks):  # type: ignore[attr-defined]
             # It acts when an epoch starts, which a resumed one doesn't.
             trainer.accumulate_grad_batches = self.cursor.batching.accumulation
-        self._control.training_began = True
+        self._control.training_began, self.pilot.just_saved = True, False
         self.cursor.position.validation_due = False
         if not internals.only_updates_statistics(trainer):
             check_accumulation(trainer, self.cursor.batching.accumulation)
@@ -219,6 +220,7 @@ class CurriculumCallback(Callback):
         if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
             self._generators.restore_once(trainer)
             self.chronicle.catch_up(self.cursor)
+            self.pilot.just_saved = False
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _reset_metrics(pl_module)
@@ -232,6 +234,7 @@ class CurriculumCallback(Callback):
             self._control.note_validation()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.pilot.just_saved = False
         self._generators.restore_once(trainer)
         if self.cursor.position.epoch_done:  # Lightning also ends the epoch when `max_steps` interrupts it.
             self._roll_over(self.cursor.position.epoch + 1)

@@ -32,6 +32,7 @@ class Pilot:
         self._waiting: list[Callable[..., None]] = []
         self._answered = self._validated = -1  # The steps of the last validation acted on, and run.
         self.digest = 0  # Of this fit's decisions.
+        self.just_saved = False  # Within the present hook, which a resume doesn't run again.
         self.between_epochs = False  # The position is in the next epoch, and the Trainer isn't yet.
 
     def set_mix(self, mix: Mapping[str, Share], **about: Any) -> None:
@@ -86,6 +87,12 @@ class Pilot:
             for decision in log[count:]:
                 self.digest = crc32(decision.effect.encode(), self.digest)
                 chronicle.note(decision, cursor)
+            if len(log) > count and self.just_saved:
+                self._steering.warn(
+                    "A decision was made just after a checkpoint was saved, so a resume from that one would "
+                    "miss it. Decide in a callback: Lightning runs those before ModelCheckpoint, and the "
+                    "module's `on_train_batch_end` and `on_validation_end` after it."
+                )
             if len(log) > count:
                 cursor.refresh()
                 chronicle.close_stage(cursor)
@@ -131,7 +138,7 @@ class Pilot:
         return 0 if at.epoch_done else self._cursor.batching.stop
 
     def next_epoch(self) -> int:
-        self.between_epochs = False
+        self.between_epochs = self.just_saved = False
         return self._cursor.position.epoch
 
     def settle(self) -> None:
