@@ -203,6 +203,10 @@ class TestPlainLoops:
             steps = list(plain_steps(mixing(b={"max_passes": 0.1}), {5: [("set_mix", {"a": 1, "b": 1})]}))
         assert Counter(name_of(rows[0]) for rows, _ in steps) == {"a": 360, "b": 40}
 
+    def test_a_packed_corpus_that_no_stage_names_can_be_mixed_in(self):
+        steps = plain_steps(mixing(100, b={"packing": "best_fit"}), {5: [("set_mix", {"b": 1})]})
+        assert [name_of(rows[0]) for rows, _ in steps] == list("aaaaabbbbb")
+
     def test_a_rule_says_that_it_needs_a_trainer(self):
         with pytest.warns(LMDataWarning, match="do nothing in a plain loop"):
             mixing(end_on_plateau=2).train_dataloader()

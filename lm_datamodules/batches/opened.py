@@ -253,6 +253,9 @@ class OpenCurriculum:
 
     def _extent(self, stream: Stream) -> Extent:
         windows, names = self.windows(stream), self.same_data[stream.corpus]
+        stages = (each for each in self.stages.values() if stream.seq_len in each.seq_lens)
+        if windows.packed is not None and not any(stream.corpus in each.drawn for each in stages):
+            windows.packed.build()  # A decision mixes it in, which `prepare_data` couldn't know.
         if windows.count == 0:
             whose = f"'{stream.corpus}', which it mixes in," if stream.mixed_in else "it"
             if self.corpora[stream.corpus].packing == "whole":
