@@ -176,3 +176,21 @@ def test_loader_workers_serve_the_same_rows():
         return numbered.served(numbered.curriculum(stage, num_workers=workers))
 
     assert served(1) == served(0)
+
+
+@pytest.mark.parametrize("calls", [{}, {9: [("skip", 3)], 20: [("set_mix", {"a": 1, "b": 9})]}])
+def test_the_plan_gives_the_step_at_which_a_mixed_run_gets_to_each_bin(calls):
+    stages = [
+        numbered.stage(name, mix={"a": [3, 1], "b": 1}, seq_len=length, batch_size=4, tokens_per_epoch=3200)
+        for name, length in (("s", 8), ("t", 16))
+    ]
+    data = ready(numbered.curriculum(*stages, corpora=corpora()))
+    steps = [of_a(rows) for rows, _ in plain_steps(data, calls)]
+    place_of, borders = places()
+    # A chunk of 16 is in the bin of its middle.
+    bins = [{sum(at < place_of[row[0]] // 16 * 16 + 8 for at in borders) for row in rows} for rows in steps]
+    firsts = [
+        next((step for step, each in enumerate(bins) if number in each), None) for number in range(BINS)
+    ]
+    assert [each.first_step for each in plan(data).corpora[0].order.bins] == firsts
+    assert (firsts[-1] is None) == bool(calls)
