@@ -70,6 +70,8 @@ class InitFrom(Callback):
         )
 
         model = trainer.strategy.model or module  # As DDP or FSDP has wrapped it.
+        # torch gives and takes the names without what `torch.compile` adds to them.
+        saved = {name.replace("_orig_mod.", ""): each for name, each in saved.items()}
         shapes = [
             {name: getattr(each, "shape", None) for name, each in weights.items()}
             for weights in (saved, get_model_state_dict(model))

@@ -1,0 +1,34 @@
+"""InitFrom with other people's modules."""
+
+import pytest
+import torch
+from lightning.pytorch import LightningModule
+
+from lm_datamodules.trainer.init_from import InitFrom
+from tests.support.training import three_stages, trainer
+
+
+class Table(LightningModule):
+    def __init__(self, compiled):
+        super().__init__()
+        table = torch.nn.Embedding(258, 1)
+        self.table = torch.compile(table, backend="eager") if compiled else table
+
+    def training_step(self, batch, batch_idx):
+        return self.table.weight.sum()
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_it_takes_the_weights_of_a_compiled_layer(tmp_path, data, compiled):
+    old, new, first = Table(compiled=True), Table(compiled), trainer(tmp_path, max_steps=1)
+    first.fit(old, data)
+    first.save_checkpoint(tmp_path / "old.ckpt")
+    start = InitFrom(str(tmp_path / "old.ckpt"))
+    trainer(tmp_path, max_steps=1, callbacks=[start]).fit(new, three_stages(tmp_path))
+    assert torch.equal(new.table.weight, old.table.weight)
