@@ -70,9 +70,10 @@ class LanguageModule(LightningModule, ABC):
         if data.batch_format == "hf":
             raise ConfigError(f"{type(self).__name__} takes shifted labels. Leave `batch_format` unset.")
         if size < data.vocab_size:
+            remedy = "Leave it unset" if "vocab_size" in self.hparams else "Save the model with more ids"
             raise ConfigError(
                 f"The model's `vocab_size` is {size:,}, but the tokenizer has {data.vocab_size:,} ids. "
-                "Leave it unset, or use the tokenizer that the model was trained with."
+                f"{remedy}, or use the tokenizer that the model was trained with."
             )
         self._check_tokenizer()
         self._schedule().attach(self.trainer)  # Again, since subclasses often replace one of the two hooks.

@@ -72,6 +72,7 @@ class CausalLMModule(LanguageModule):
         if self.hparams["pretrained"]:
             self._check_own_tokenizer()
         super().setup(stage)
+        self._check_rows_fit()
         if any(each.position_ids for each in self._data.stage_settings()):
             self._check_documents_stay_apart()
 
@@ -123,18 +124,41 @@ class CausalLMModule(LanguageModule):
                 f"({used.name or 'a loaded object'}) gives other ids. Set the data's `tokenizer` to {name}."
             )
 
-    @torch.no_grad()
+    def _check_rows_fit(self) -> None:
+        """Rotary positions go on past the config's limit. A table of learned ones ends there."""
+        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        lengths = [length for stage in self._data.stage_settings() for length in stage.lengths]
+        longest = max(lengths + [corpus.val_seq_len or 0 for corpus, _ in self._data.declared()])
+        if limit is None or longest <= limit:
+            return
+        last = torch.tensor([[longest - 1]], device=self.model.device)
+        try:
+            self._probe(torch.ones_like(last), last)
+        except (IndexError, RuntimeError) as error:
+            raise ConfigError(
+                f"{type(self.model).__name__} has {limit:,} positions, and the data has rows of "
+                f"{longest:,} tokens. Lower `seq_len` or `val_seq_len`."
+            ) from error
+
     def _check_documents_stay_apart(self) -> None:
         """Some architectures take `position_ids` and still look across a restart."""
         ids = torch.tensor([[1, 2, 5, 6], [3, 4, 5, 6]], device=self.model.device)
         positions = torch.tensor([[0, 1, 0, 1]], device=ids.device)
-        was_training = self.model.training
-        self.model.eval()
         # One at a time, so that both take the same path through the arithmetic.
-        first, second = (self(row[None], positions)[0, 2:] for row in ids)
-        self.model.train(was_training)
+        first, second = (self._probe(row[None], positions)[0, 2:] for row in ids)
         if not torch.allclose(first, second, rtol=1e-4, atol=1e-4):
             raise ConfigError(
                 f"{type(self.model).__name__} lets a document see the one before it, whatever its "
                 "`position_ids`. Turn `position_ids` off."
             )
+
+    @torch.no_grad()
+    def _probe(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+        """The logits without dropout."""
+        was_training = self.model.training
+        self.model.eval()
+        try:
+            logits: Tensor = self(input_ids, position_ids)
+        finally:
+            self.model.train(was_training)
+        return logits

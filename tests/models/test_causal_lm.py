@@ -56,10 +56,30 @@ def test_documents_stay_apart_or_the_model_is_refused(tmp_path, data):
         trainer(tmp_path).fit(CausalLMModule(saved(tmp_path, "bloom")), three_stages(tmp_path, **PACKED))
 
 
+def test_rows_may_outgrow_rotary_positions_but_not_a_table_of_them(tmp_path, data):
+    module = CausalLMModule(saved(tmp_path, "gpt2", n_positions=20))
+    for longer in ({"seq_len": 21}, {"seq_len": [16, 21]}, {"val_seq_len": 21}):
+        with pytest.raises(LMDataError, match="has 20 positions, and the data has rows of 21 tokens"):
+            trainer(tmp_path).fit(module, three_stages(tmp_path, b=longer))
+    for folder in (saved(tmp_path, "gpt2", n_positions=20), saved(tmp_path, max_position_embeddings=8)):
+        assert trainer(tmp_path).validate(CausalLMModule(folder), three_stages(tmp_path))[0]["val/c/loss"] > 0
+
+
+def test_a_batch_with_no_target_has_a_loss_of_zero(tmp_path, data):
+    class Masked(CausalLMModule):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch | {"labels": torch.full_like(batch["labels"], -100)}
+
+    module, run = Masked(saved(tmp_path)), trainer(tmp_path, max_steps=2, limit_val_batches=0)
+    run.fit(module, data)
+    assert run.callback_metrics["train/loss"] == 0
+    assert all(each.isfinite().all() for each in module.parameters())
+
+
 def test_a_model_that_does_not_fit_is_refused(tmp_path, data):
     with pytest.raises(LMDataError, match="Can't load the model"):
         trainer(tmp_path).fit(CausalLMModule(tmp_path), data)
-    with pytest.raises(LMDataError, match="is 100, but the tokenizer has 258"):
+    with pytest.raises(LMDataError, match=r"is 100, but the tokenizer has 258 ids\. Save the model"):
         trainer(tmp_path).fit(CausalLMModule(saved(tmp_path, vocab_size=100)), data)
 
     from tokenizers import Tokenizer, models
