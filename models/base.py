@@ -44,6 +44,8 @@ class LanguageModule(LightningModule, ABC):
         self.metrics = CurriculumMetrics()
         # The tokenizer, its BOS and EOS, and the longest row: what sampling and export need.
         self.trained_on: dict[str, Any] = {}
+        # Settings as they were passed. In `hparams`, a subclass's argument of the same name replaces them.
+        self._passed: dict[str, Any] = {}
         self._tokens, self._since = 0, 0.0
         self._by_corpus: Tensor | None = None  # Summed losses and targets, since they were last logged.
 
@@ -166,7 +168,8 @@ class LanguageModule(LightningModule, ABC):
         self._schedule()
 
     def _schedule(self) -> ModuleSchedule:
-        return ModuleSchedule(**{key: self.hparams[key] for key in _SCHEDULE_SETTINGS})
+        settings = {**self.hparams, **self._passed}
+        return ModuleSchedule(**{key: settings[key] for key in _SCHEDULE_SETTINGS})
 
     def _optimizer_settings(self) -> dict[str, Any]:
         # A fused optimizer gets float16's gradients still scaled, so they can't be clipped.

@@ -77,6 +77,14 @@ class GPTModule(LanguageModule):
         if muon_lr_factor < 0:
             raise ConfigError(f"`muon_lr_factor` must be 0 or more; got {muon_lr_factor}.")
         self.save_hyperparameters()
+        self._passed = {
+            "architecture": architecture,
+            "optimizer": optimizer,
+            "muon_lr_factor": muon_lr_factor,
+            "schedule": schedule,
+            "decay_fraction": decay_fraction,
+            "decay_stage": decay_stage,
+        }
         self._check_settings()
         self.gpt: GPT | None = None
 
@@ -92,10 +100,10 @@ class GPTModule(LanguageModule):
         """Build the layers, once the vocabulary's size is known."""
         if self.gpt is not None:
             return
-        shape = {key: self.hparams[key] for key in ("layers", "heads", "width", "dropout", "architecture")}
+        shape = {key: self.hparams[key] for key in ("layers", "heads", "width", "dropout")}
         if self.device_mesh is not None:
             align_generators(self.device_mesh)
-        self.gpt = GPT(vocab_size=self._vocab_size(), **shape)
+        self.gpt = GPT(vocab_size=self._vocab_size(), architecture=self._passed["architecture"], **shape)
         if self.device_mesh is not None:
             shard(self.gpt, self.device_mesh)
         if self.hparams["compile"]:
@@ -103,8 +111,8 @@ class GPTModule(LanguageModule):
             self.gpt.compile()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        if self.hparams["optimizer"] == "muon":
-            return muon(self, muon_lr_factor=self.hparams["muon_lr_factor"], **self._optimizer_settings())
+        if self._passed["optimizer"] == "muon":
+            return muon(self, muon_lr_factor=self._passed["muon_lr_factor"], **self._optimizer_settings())
         return super().configure_optimizers()
 
     def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
@@ -141,7 +149,7 @@ class GPTModule(LanguageModule):
     def _check_strategy(self) -> None:
         strategy = self.trainer.strategy
         sharded = isinstance(strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy)
-        if self.trainer.state.fn == "fit" and sharded and self.hparams["optimizer"] == "muon":
+        if self.trainer.state.fn == "fit" and sharded and self._passed["optimizer"] == "muon":
             raise ConfigError(
                 f"Muon needs each matrix whole, and {type(strategy).__name__} splits them. Use DDP, or set "
                 "`optimizer: adamw`."
@@ -162,6 +170,6 @@ class GPTModule(LanguageModule):
             if self._trainer is None or self.trainer.predicting:
                 raise ConfigError("Set `vocab_size`, or let a Trainer take it from the data.")
             size = self._data.vocab_size
-            size += -size % _GPU_VOCAB_MULTIPLE if self.hparams["architecture"] == "modern" else 0
+            size += -size % _GPU_VOCAB_MULTIPLE if self._passed["architecture"] == "modern" else 0
             self.save_hyperparameters({**self.hparams, "vocab_size": size})
         return int(self.hparams["vocab_size"])

@@ -108,6 +108,17 @@ def test_a_subclass_may_bring_its_own_optimizer_or_scheduler(tmp_path, data):
     assert (own[0], own[-1]) == pytest.approx((0.28, 0.035))
 
 
+def test_a_subclass_may_have_arguments_named_as_the_recipes_settings(tmp_path, data):
+    class Own(GPTModule):
+        def __init__(self, schedule="linear", decay_fraction=0.2, architecture="wide", optimizer="muon"):
+            super().__init__(layers=1, width=8)
+
+    model = Own()
+    assert rates(tmp_path, model, data)[-1] == pytest.approx(1e-4)
+    assert type(model.trainer.optimizers[0]) is torch.optim.AdamW
+    assert model.hparams["schedule"] == "linear"
+
+
 @pytest.mark.parametrize("hook", ["setup", "configure_callbacks"])
 def test_a_subclass_that_replaces_a_hook_keeps_the_schedule(tmp_path, data, hook):
     model = type("Own", (GPTModule,), {hook: lambda self, stage=None: None})(layers=1, width=8)
