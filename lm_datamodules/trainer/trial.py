@@ -11,12 +11,16 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lm_datamodules.errors import LMDataError
 from lm_datamodules.files.writing import atomic_write
+from lm_datamodules.trainer.callback import CurriculumCallback
 
 WEIGHTS_FILE, _LOCK = "initial_weights.txt", ".running"
 
 
 class TrialMarker(Callback):
-    """Holds a lock in `default_root_dir` during a fit, and leaves a hash of the initial weights there."""
+    """Holds a lock in `default_root_dir` during a fit, and leaves a hash of the initial weights there.
+
+    It also has the last step validated, where the Trainer's limits end the run inside a stage.
+    """
 
     def __init__(self) -> None:
         self._held = ExitStack()
@@ -41,6 +45,11 @@ class TrialMarker(Callback):
                 hashed.update(own.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
             with atomic_write(Path(trainer.default_root_dir) / WEIGHTS_FILE) as file:
                 file.write(hashed.hexdigest().encode())
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        for each in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(each, CurriculumCallback) and trainer.global_step == each.cursor.run.last_step:
+                each.cursor.position.validation_due = True
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._held.close()
