@@ -29,3 +29,43 @@ def test_a_run_that_max_steps_ends_inside_a_stage_is_scored_there():
     assert {each.reason for each in verdict.contrasts} == {"one seed"}
     [file] = Path("out/run").rglob("curriculum.json")
     assert [each["step"] for each in json.loads(file.read_text())["validations"]] == [8, 11]
+
+
+class ShortFirst(StageDataModule):
+    def __init__(self, **kwargs):
+        super().__init__(order_by="length", order_bins=2, **kwargs)
+
+
+class Settled(StageDataModule):
+    def __init__(self):
+        super().__init__(**STAGES[1])
+
+
+class Unseeded(CurriculumDataModule):
+    def __init__(self):
+        super().__init__(stages=[StageDataModule(**each) for each in STAGES], tokenizer="bytes")
+
+
+class Ready(CurriculumDataModule):
+    def __init__(self, seed: int = 0):
+        super().__init__(stages=[StageDataModule(**each) for each in STAGES], tokenizer="bytes", seed=seed)
+
+
+def second_stage(kind, **settings):
+    entry = {"class_path": f"{__name__}.{kind}"} | ({"init_args": settings} if settings else {})
+    return {"tokenizer": "bytes", "stages": [STAGES[0], entry]}
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (second_stage("ShortFirst", **STAGES[1]), "ShortFirst takes no `order_by`"),
+        (second_stage("Settled"), "Settled takes no `tokens_per_epoch`"),
+        ({"class_path": f"{__name__}.Unseeded"}, "takes no `seed`"),
+        ({"class_path": f"{__name__}.Ready"}, "builds stages or corpora itself"),
+    ],
+)
+def test_what_a_subclass_fixes_in_code_is_refused(data, message):
+    Path("run.yaml").write_text(yaml.safe_dump(yaml.safe_load(Path(config()).read_text()) | {"data": data}))
+    with pytest.raises(ConfigError, match=message):
+        compare("run.yaml", **COLLECT)

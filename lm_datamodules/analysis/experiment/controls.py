@@ -14,7 +14,7 @@ from lm_datamodules.analysis.experiment.served import Served, ServedStage
 from lm_datamodules.batches.run import Run
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.ragged import Floats
-from lm_datamodules.settings import StageSettings
+from lm_datamodules.settings import CorpusSettings, StageSettings
 
 Control = Literal["mixed", "reversed"]
 CONTROLS: tuple[Control, ...] = get_args(Control)
@@ -32,14 +32,10 @@ _SHAPE = ("batch_size", "tokens_per_batch", "position_ids", "drop_last", "warmup
 def control_of(config: Config, control: Control, run: Run, served: Served) -> Config:
     """`run` is that of `config`, and `served` what it trains on."""
     made = deepcopy(config)
-    data = made["data"]["init_args"]
-    entries = [*(data.get("corpora") or ()), *data.get("stages", [made["data"]])]
-    ordered = [each["init_args"] for each in entries if each["init_args"].get("order_by")]
-    for settings in ordered:
-        if control == "reversed":
-            settings["descending"] = not settings.get("descending")
-        else:
-            settings |= {key: getattr(StageSettings, key) for key in ("order_by", "descending", "order_bins")}
+    ordered = [(entry, given) for entry, given in _entries(made["data"], run) if given.order_by]
+    for entry, given in ordered:
+        unordered = {key: getattr(StageSettings, key) for key in given.ordering}
+        _set(entry, given, {"descending": not given.descending} if control == "reversed" else unordered)
     if _mix_moves(served):
         _check_remixable(run)
         _remix(made, control, run, served)
@@ -49,6 +45,31 @@ def control_of(config: Config, control: Control, run: Run, served: Served) -> Co
             "has `order_by`. Compare it with other settings instead: use --vary or --arm."
         )
     return made
+
+
+def _entries(data: Config, run: Run) -> list[tuple[Config, CorpusSettings]]:
+    """Each corpus and stage in the config, with the settings that its class made of it."""
+    opened, arguments = run.curriculum, data["init_args"]
+    entries = [*(arguments.get("corpora") or ()), *arguments.get("stages", [data])]
+    corpora = [each for name, each in opened.corpora.items() if name not in opened.stages]
+    if len(entries) != len(corpora) + len(opened.stages):
+        raise ConfigError(
+            f"{data['class_path']} builds stages or corpora itself, so a control can't change them. List "
+            "them in the config, or write the control yourself and give it with --arm."
+        )
+    return list(zip(entries, [*corpora, *opened.stages.values()], strict=True))
+
+
+def _set(entry: Config, given: CorpusSettings, settings: Config) -> None:
+    """A subclass may fix a setting in its code, where no config reaches."""
+    for key, value in settings.items():
+        if key in entry.get("init_args", ()):
+            entry["init_args"][key] = value
+        elif getattr(given, key) != value:
+            raise ConfigError(
+                f"{given.label}: {entry['class_path']} takes no `{key}`, which a control has to set. Let it "
+                "take that, or write the control yourself and give it with --arm."
+            )
 
 
 def _mix_moves(served: Served) -> bool:
@@ -79,12 +100,12 @@ def _check_remixable(run: Run) -> None:
 def _remix(config: Config, control: Control, run: Run, served: Served) -> None:
     data, opened = config["data"]["init_args"], run.curriculum
     for entry, name in zip(data.get("corpora") or (), opened.corpora, strict=False):
-        entry["init_args"] |= {"val_seq_len": opened.scoring[name].seq_len, "max_passes": None}
+        _set(entry, opened.corpora[name], {"val_seq_len": opened.scoring[name].seq_len, "max_passes": None})
     sources = []
     for entry, given in zip(data["stages"], opened.stages.values(), strict=True):
         if given.has_source:
-            entry["init_args"] |= {key: getattr(StageSettings, key) for key in given.changed(_OF_A_STAGE)}
-            entry["init_args"] |= {"epochs": 0, "seq_len": given.lengths[-1], "max_passes": None}
+            _set(entry, given, {key: getattr(StageSettings, key) for key in given.changed(_OF_A_STAGE)})
+            _set(entry, given, {"epochs": 0, "seq_len": given.lengths[-1], "max_passes": None})
             sources.append(entry)
     names, timeline = list(served.by_corpus), _Shares(served, control)
     stages, start = list[Config](), 0

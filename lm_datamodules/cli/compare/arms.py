@@ -65,6 +65,8 @@ class Arm:
             )
         whole = get_loader("yaml")(parser.dump(parsed, skip_none=False))
         config = {key: whole[key] for key in _OF_FIT if whole.get(key) is not None}
+        if "seed" not in config["data"].get("init_args", ()):
+            raise ConfigError(f"{config['data']['class_path']} takes no `seed`, which each run sets. Add it.")
         return cls(name, config, run, Served.planned(run))
 
     @property
