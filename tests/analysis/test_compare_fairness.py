@@ -69,3 +69,22 @@ def test_what_a_subclass_fixes_in_code_is_refused(data, message):
     Path("run.yaml").write_text(yaml.safe_dump(yaml.safe_load(Path(config()).read_text()) | {"data": data}))
     with pytest.raises(ConfigError, match=message):
         compare("run.yaml", **COLLECT)
+
+
+DECAY = {"schedule": "wsd", "decay_stage": "b"}
+GROWING = [SHORT[0], STAGES[1] | {"tokens_per_epoch": 200, "seq_len": [8, 12, 20], "batch_size": 3}]
+
+
+@pytest.mark.parametrize("model", [DECAY, {"rewarm": True}])
+def test_a_stage_of_several_lengths_keeps_the_rates_that_are_laid_over_it(model):
+    config(stages=GROWING, model=model, trainer={"log_every_n_steps": 1})
+    assert {each.reason for each in trained().contrasts} == {"one seed"}
+
+
+def test_a_callbacks_decay_stage_is_the_controls_own():
+    config(trainer={"callbacks": [{"class_path": "lm_models.LearningRateSchedule", "init_args": DECAY}]})
+    compare("run.yaml", **COLLECT)
+    written = yaml.safe_load(Path("out/mixed/seed-0/config.yaml").read_text())
+    second = written["data"]["init_args"]["stages"][1]["init_args"]
+    assert written["trainer"]["callbacks"][0]["init_args"]["decay_stage"] == second["name"]
+    assert second["tokens_per_epoch"] == 640

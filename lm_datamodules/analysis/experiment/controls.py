@@ -108,14 +108,15 @@ def _remix(config: Config, control: Control, run: Run, served: Served) -> None:
             _set(entry, given, {"epochs": 0, "seq_len": given.lengths[-1], "max_passes": None})
             sources.append(entry)
     names, timeline = list(served.by_corpus), _Shares(served, control)
-    stages, start = list[Config](), 0
+    stages, start, schedules = list[Config](), 0, _schedules(config)
     for stage in served.stages:
         name = stage.settings.name + f"-{control}" * stage.settings.has_source
-        model = config["model"].get("init_args", {})
-        if model.get("decay_stage") == stage.settings.name:
-            model["decay_stage"] = name
-        for number, (lengths, tokens) in enumerate(_frames(stage)):
-            total = sum(tokens // length * length for length in lengths)
+        decaying = [each for each in schedules if each.get("decay_stage") == stage.settings.name]
+        for schedule in decaying:
+            schedule["decay_stage"] = name
+        keep_whole = bool(decaying) or any(each.get("rewarm") for each in schedules)
+        for number, (lengths, tokens) in enumerate(_frames(stage, keep_whole)):
+            total = min(stage.tokens, sum(tokens // length * length for length in lengths))
             settings = {key: getattr(stage.settings, key) for key in _SHAPE[: None if number == 0 else -2]}
             settings |= {"seq_len": lengths if len(lengths) > 1 else lengths[0], "tokens_per_epoch": tokens}
             settings["mix"] = _as_mix(names, timeline.between(start, start + total))
@@ -125,8 +126,18 @@ def _remix(config: Config, control: Control, run: Run, served: Served) -> None:
     data["stages"] = stages + sources
 
 
-def _frames(stage: ServedStage) -> Iterator[tuple[list[int], int]]:
-    """The `seq_len` list and the `tokens_per_epoch` of as few stages as give these epochs."""
+def _schedules(config: Config) -> list[Config]:
+    """The settings of the model and the callbacks, which may lay learning rates over a stage."""
+    callbacks = config["trainer"].get("callbacks") or []
+    entries = [config["model"], *(callbacks if isinstance(callbacks, list) else [callbacks])]
+    return [entry.get("init_args") or {} for entry in entries]
+
+
+def _frames(stage: ServedStage, keep_whole: bool) -> Iterator[tuple[list[int], int]]:
+    """The `seq_len` list and the `tokens_per_epoch` of as few stages as give these epochs.
+
+    A stage that is kept whole has rows that fill no step, and are dropped as the config's are.
+    """
     lengths, most = (
         [length for length, _ in stage.epochs],
         max(length * rows for length, rows in stage.epochs),
@@ -135,6 +146,8 @@ def _frames(stage: ServedStage) -> Iterator[tuple[list[int], int]]:
         yield lengths, most
     elif len(set(lengths)) == 1:
         yield lengths[:1], stage.tokens
+    elif keep_whole:
+        yield lengths, most
     else:
         yield from (([length], length * rows) for length, rows in stage.epochs)
 
