@@ -88,3 +88,22 @@ def test_a_callbacks_decay_stage_is_the_controls_own():
     second = written["data"]["init_args"]["stages"][1]["init_args"]
     assert written["trainer"]["callbacks"][0]["init_args"]["decay_stage"] == second["name"]
     assert second["tokens_per_epoch"] == 640
+
+
+@pytest.mark.parametrize(
+    ("stage", "trainer", "key"),
+    [({"val_tokens": 48}, {}, "seq_len"), ({}, {"limit_val_batches": 1}, "batch_size")],
+)
+def test_scores_on_different_parts_of_a_set_give_no_verdict(stage, trainer, key):
+    config(stages=[SHORT[0] | {"val_docs": 6} | stage], trainer=trainer)
+    verdict = trained(vary={f"data.stages.a.{key}": [8]})
+    assert {each.reason for each in verdict.contrasts} == {"not the same set", "not the same sets"}
+    assert "score different parts of" in verdict.notes[0]
+
+
+def test_a_control_that_would_score_another_part_of_a_set_is_refused():
+    first = {"name": "one", "seq_len": 8, "batch_size": 2, "tokens_per_epoch": 320, "mix": {"a": 1}}
+    stages = [first, first | {"name": "two", "batch_size": 4, "mix": {"b": 1}}]
+    config(corpora=CORPORA[:2], stages=stages, trainer={"limit_val_batches": 1})
+    with pytest.raises(ConfigError, match="another part of 'b'"):
+        compare("run.yaml", **COLLECT)

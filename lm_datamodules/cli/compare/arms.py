@@ -5,6 +5,7 @@ import shlex
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,25 @@ class Arm:
     def steers_itself(self) -> bool:
         return any(stage.settings.steers_itself for stage in self.served.stages)
 
+    @cached_property
+    def samples(self) -> dict[str, tuple[str, int]]:
+        """The sets that are scored only in part, each with what tells that part from another."""
+        opened, found = self.run.curriculum, {}
+        limit = self.config["trainer"].get("limit_val_batches")
+        for name, identity in validation_sets(opened).items():
+            batching = opened.evaluation_batches(name, "val", self.run.settings).batching
+            step = batching.batch_size * batching.processes
+            batches = -(-batching.rows // step)
+            most = batches if limit is None else limit if limit > 1 or type(limit) is int else limit * batches
+            if (rows := min(batching.rows, int(most) * step)) < opened.evaluation_windows(name, "val").count:
+                found[name] = identity["rows"], rows
+        return found
+
+    def other_samples(self, other: "Arm") -> list[str]:
+        """The sets of which the two arms score different parts."""
+        mine, theirs = self.samples, other.samples
+        return [name for name in mine | theirs if mine.get(name) != theirs.get(name)]
+
     def control(self, control: Control, served: Served, devices: list[str]) -> "Arm":
         """With the tokens of `served`. It raises unless the control's own plan has them too."""
         config = control_of(self.config, control, self.run, served)
@@ -85,6 +105,11 @@ class Arm:
                 raise ConfigError(
                     f"it would differ from the config in {', '.join(differences)}. Write the control "
                     "yourself, and give it with --arm."
+                )
+            if sampled := self.other_samples(made):
+                raise ConfigError(
+                    f"`limit_val_batches` would score another part of '{sampled[0]}'. Use `val_tokens` "
+                    "instead, or set that corpus's `val_batch_size`."
                 )
         return made
 

@@ -2,6 +2,7 @@
 
 import logging
 import statistics
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,10 +18,11 @@ from lm_datamodules.analysis.report_runs import Group, comparison_of
 from lm_datamodules.cli.compare.arms import Arm, Asked, first_config
 from lm_datamodules.cli.compare.training import train
 from lm_datamodules.cli.compare.trials import TrialFolder, folder_name
-from lm_datamodules.errors import ConfigError, naming
+from lm_datamodules.errors import ConfigError, LMDataWarning, list_some, naming
 from lm_datamodules.files.names import is_url
 from lm_datamodules.files.writing import atomic_write
 from lm_datamodules.history import History
+from lm_datamodules.terminal import one_line
 from lm_datamodules.values import check_choice, check_count
 
 VERDICT_FILE, REPORT_FILE = "verdict.json", "report.html"
@@ -64,6 +66,7 @@ class Experiment:
                     raise ConfigError(f"Arm '{name}' needs a name of its own. Give it as --arm NAME=...")
                 else:
                     arms.append(arm)
+                    self._warn_of_samples(arm)
         if len(arms) < 2:
             raise ConfigError("There is nothing to compare with. Give --controls, --vary or --arm.")
         self.trials = {arm.name: [self._trial(arm, seed) for seed in range(seeds)] for arm in arms}
@@ -89,6 +92,15 @@ class Experiment:
         with atomic_write(self._output / VERDICT_FILE) as file:
             file.write(verdict.to_json().encode())
         return verdict
+
+    def _warn_of_samples(self, arm: Arm) -> None:
+        """Before the training that would end without a verdict."""
+        if sampled := arm.other_samples(self._base):
+            self._notes.append(
+                f"'{arm.name}' and '{self._base.name}' score different parts of {list_some(sampled)}, which "
+                "gives no verdict. Score all of it, with `val_tokens` null and no `limit_val_batches`."
+            )
+            warnings.warn(one_line(self._notes[-1]), LMDataWarning, stacklevel=1)
 
     def _trial(self, arm: Arm, seed: int) -> TrialFolder:
         return TrialFolder(arm, seed, self._output / folder_name(arm.name) / f"seed-{seed}")
@@ -143,9 +155,14 @@ class Experiment:
         every = [history for both in histories for history in both]
         scores = [[history.validations[-1].sets for history in both] for both in histories]
         sets, common = list(dict.fromkeys(each for both in scores for one in both for each in one)), []
+        sampled = pairs[0][0].arm.other_samples(pairs[0][1].arm)
         for each in sets:
             texts = {history.sets.get(each, {}).get("text") for history in every}
-            if len(texts) == 1 and all(each in one for both in scores for one in both):
+            if (
+                len(texts) == 1
+                and each not in sampled
+                and all(each in one for both in scores for one in both)
+            ):
                 common.append([(mine[each]["bpb"], theirs[each]["bpb"]) for mine, theirs in scores])
                 yield Contrast.of(name, reference, each, common[-1])
             else:
