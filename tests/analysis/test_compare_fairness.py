@@ -107,3 +107,13 @@ def test_a_control_that_would_score_another_part_of_a_set_is_refused():
     config(corpora=CORPORA[:2], stages=stages, trainer={"limit_val_batches": 1})
     with pytest.raises(ConfigError, match="another part of 'b'"):
         compare("run.yaml", **COLLECT)
+
+
+def test_runs_on_data_that_has_since_changed_are_refused():
+    config(stages=SHORT)
+    assert {run.state for run in trained().runs} == {"finished"}
+    write_jsonl(Path("B.jsonl"), documents("B", 60))
+    assert {run.state for run in compare("run.yaml", **COLLECT).runs} == {"finished"}
+    write_jsonl(Path("B.jsonl"), documents("B", 90))
+    with pytest.raises(ConfigError, match="other text or tokens in 'b'"):
+        compare("run.yaml", **COLLECT)

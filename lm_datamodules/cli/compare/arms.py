@@ -21,6 +21,7 @@ from lm_datamodules.batches.sets import validation_sets
 from lm_datamodules.cli.config import dump_yaml
 from lm_datamodules.cli.plan import load_run, run_parser
 from lm_datamodules.errors import ConfigError, naming
+from lm_datamodules.files.memo import digest
 
 # An arm's name, and the arguments of its `fit`.
 Asked = tuple[str, list[str]]
@@ -73,6 +74,15 @@ class Arm:
     @property
     def steers_itself(self) -> bool:
         return any(stage.settings.steers_itself for stage in self.served.stages)
+
+    @cached_property
+    def contents(self) -> dict[str, str]:
+        """A hash of each corpus's tokens, which may change under a config that doesn't."""
+        splits = self.run.curriculum.splits
+        return {
+            name: digest([each[of].identity for of in ("train", "val") if of in each])
+            for name, each in splits.items()
+        }
 
     @cached_property
     def samples(self) -> dict[str, tuple[str, int]]:

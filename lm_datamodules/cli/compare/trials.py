@@ -1,5 +1,6 @@
 """One arm at one seed: a folder with the config that `fit` takes, and whatever that run has left there."""
 
+import json
 import math
 import re
 from copy import deepcopy
@@ -17,7 +18,7 @@ from lm_datamodules.errors import ConfigError, LMDataError
 from lm_datamodules.files.writing import atomic_write
 from lm_datamodules.trainer.trial import WEIGHTS_FILE, TrialMarker, is_running
 
-CONFIG_FILE, LOG_FILE = "config.yaml", "log.txt"
+CONFIG_FILE, LOG_FILE, _CONTENTS_FILE = "config.yaml", "log.txt", "corpora.json"
 # Settings of loggers and callbacks that would make all runs write into one folder.
 _FOLDERS = ("save_dir", "dirpath")
 # These may change between two calls, as the machine does.
@@ -42,14 +43,16 @@ class TrialFolder:
         config, file = self._config(), self.path / CONFIG_FILE
         if file.exists() and (self.recorded() or (self.path / WEIGHTS_FILE).exists()):
             changed = _first_change(get_loader("yaml")(file.read_text()), config)
-            if changed:
+            if changed := f"another `{changed}`" if changed else self._changed_contents():
                 raise ConfigError(
-                    f"{self.path} holds a run with another `{changed}`. Undo the change, give another "
+                    f"{self.path} holds a run with {changed}. Undo the change, give another "
                     "--output, or delete that folder."
                 )
         try:
             with atomic_write(file) as written:
                 written.write(dump_yaml(config).encode())
+            with atomic_write(self.path / _CONTENTS_FILE) as written:
+                written.write(json.dumps(self.arm.contents).encode())
         except OSError as error:
             raise LMDataError(f"Can't write {file}: {error.strerror}. Choose another --output.") from error
 
@@ -78,6 +81,12 @@ class TrialFolder:
         sets = run.last.sets if state == "finished" and run and run.last else {}
         scores = {name: each.get("bpb", math.nan) for name, each in sets.items()}
         return Trial(self.arm.name, self.seed, str(self.path), state, scores, self.problem)
+
+    def _changed_contents(self) -> str | None:
+        file = self.path / _CONTENTS_FILE
+        before = json.loads(file.read_text()) if file.exists() else {}
+        changed = (name for name, now in self.arm.contents.items() if before.get(name, now) != now)
+        return next((f"other text or tokens in '{name}'" for name in changed), None)
 
     def _config(self) -> dict[str, Any]:
         config = deepcopy(self.arm.config)
