@@ -117,3 +117,11 @@ def test_runs_on_data_that_has_since_changed_are_refused():
     write_jsonl(Path("B.jsonl"), documents("B", 90))
     with pytest.raises(ConfigError, match="other text or tokens in 'b'"):
         compare("run.yaml", **COLLECT)
+
+
+def test_an_order_that_packs_worse_names_the_remedy_and_then_the_padding():
+    stage = STAGES[0] | {"packing": "best_fit", "seq_len": 128, "order_by": "length", "order_bins": 3}
+    with pytest.raises(ConfigError, match="set the stages' `tokens_per_epoch`"):
+        compare(config(stages=[stage | {"tokens_per_epoch": None}]), **COLLECT)
+    verdict = compare(config(stages=[stage | {"tokens_per_epoch": 4096}]), **COLLECT)
+    assert any("% padding in 'run'" in note for note in verdict.notes)

@@ -1,10 +1,11 @@
 """Where two runs differ in more than the order of their data."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from lm_datamodules.analysis.experiment.served import Served
+from lm_datamodules.batches.run import Run
 from lm_datamodules.history import History
 
 
@@ -33,6 +34,16 @@ def set_differences(one: Mapping[str, object], other: Mapping[str, object]) -> I
     yield from (
         f"the validation set '{name}'" for name in {**one, **other} if one.get(name) != other.get(name)
     )
+
+
+def padding_shares(run: Run) -> dict[str, float]:
+    """For each packed corpus, the expected share of its rows' positions that hold no token."""
+    padding, positions = defaultdict[str, float](float), Counter[str]()
+    for draw in (draw for epoch in run.schedule.epochs for draw in epoch.draws if draw.rows):
+        if (packed := run.curriculum.windows(draw.stream).packed) is not None:
+            padding[draw.stream.corpus] += draw.rows * packed.padding() / len(packed)
+            positions[draw.stream.corpus] += draw.rows * draw.stream.seq_len
+    return {name: padding[name] / positions[name] for name in positions}
 
 
 def changed_its_length(history: History) -> bool:

@@ -112,10 +112,13 @@ class Arm:
             made = Arm.of(control, ["--config", file.name, *devices])
             sets = (validation_sets(each.run.curriculum) for each in (self, made))
             if differences := [*planned_differences(served, made.served), *set_differences(*sets)]:
-                raise ConfigError(
-                    f"it would differ from the config in {', '.join(differences)}. Write the control "
-                    "yourself, and give it with --arm."
-                )
+                remedy = "Write the control yourself, and give it with --arm."
+                if any(
+                    each.order_by and each.packing != "concat"
+                    for each in self.run.curriculum.corpora.values()
+                ):
+                    remedy = "An order packs into other rows, so set the stages' `tokens_per_epoch`."
+                raise ConfigError(f"it would differ from the config in {', '.join(differences)}. {remedy}")
             if sampled := self.other_samples(made):
                 raise ConfigError(
                     f"`limit_val_batches` would score another part of '{sampled[0]}'. Use `val_tokens` "

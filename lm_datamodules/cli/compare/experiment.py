@@ -11,7 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from lm_datamodules.analysis.experiment.controls import CONTROLS, Control
-from lm_datamodules.analysis.experiment.fairness import changed_its_length, recorded_differences
+from lm_datamodules.analysis.experiment.fairness import (
+    changed_its_length,
+    padding_shares,
+    recorded_differences,
+)
 from lm_datamodules.analysis.experiment.verdict import MEAN, Contrast, Verdict
 from lm_datamodules.analysis.report import write_report
 from lm_datamodules.analysis.report_runs import Group, comparison_of
@@ -86,7 +90,10 @@ class Experiment:
         contrasts = list(self._contrasts())
         runs = [trial.outcome() for trial in by_seed]
         verdict = Verdict(
-            self._seeds, contrasts, runs, list(dict.fromkeys([*self._notes, *self._order_notes()]))
+            self._seeds,
+            contrasts,
+            runs,
+            list(dict.fromkeys([*self._notes, *self._order_notes(), *self._padding_notes()])),
         )
         verdict = self._with_report(verdict)
         with atomic_write(self._output / VERDICT_FILE) as file:
@@ -184,6 +191,16 @@ class Experiment:
                     f"'{name}' is read for {passes:.2f} passes, so each order also trains on other "
                     "documents. To compare the order alone, train on whole passes."
                 )
+
+    def _padding_notes(self) -> Iterator[str]:
+        own = padding_shares(self._base.run)
+        for control in self.controls:
+            for name, share in padding_shares(self.trials[control][0].arm.run).items():
+                if abs(share - own.get(name, share)) > 0.01:
+                    yield (
+                        f"The rows of '{name}' are {own[name]:.0%} padding in '{self._base.name}' and "
+                        f"{share:.0%} in '{control}', so equal steps train on unequal amounts of its text."
+                    )
 
     def _with_report(self, verdict: Verdict) -> Verdict:
         recorded = {name: [trial.recorded() for trial in each] for name, each in self.trials.items()}
