@@ -76,6 +76,7 @@ GROWING = [SHORT[0], STAGES[1] | {"tokens_per_epoch": 200, "seq_len": [8, 12, 20
 
 
 @pytest.mark.parametrize("model", [DECAY, {"rewarm": True}])
+@pytest.mark.slow
 def test_a_stage_of_several_lengths_keeps_the_rates_that_are_laid_over_it(model):
     config(stages=GROWING, model=model, trainer={"log_every_n_steps": 1})
     assert {each.reason for each in trained().contrasts} == {"one seed"}
@@ -109,6 +110,7 @@ def test_a_control_that_would_score_another_part_of_a_set_is_refused():
         compare("run.yaml", **COLLECT)
 
 
+@pytest.mark.slow
 def test_runs_on_data_that_has_since_changed_are_refused():
     config(stages=SHORT)
     assert {run.state for run in trained().runs} == {"finished"}
