@@ -142,6 +142,7 @@ def test_arms_come_from_overrides_and_from_other_configs(capsys):
         ({}, {"controls": ["shuffled"]}, "`controls`"),
         ({}, {"controls": []}, "nothing to compare with"),
         ({}, {"seeds": 0}, "`seeds`"),
+        ({}, {"vary": {"data.seed": [1]}}, "Use --seeds"),
         ({}, {"vary": {"model.widht": [4]}}, "Arm 'widht=4'.*width"),
         ({}, {"arms": {"run": {"model.width": 4}}}, "a name of its own"),
         ({}, {"overrides": {"ckpt_path": "last"}}, "drop `ckpt_path`"),

@@ -143,6 +143,8 @@ def varied(args: list[str], keys: str, values: str | list[str]) -> Iterator[Aske
     values = _split(values) if isinstance(values, str) else values
     if not values or not all(listed):
         raise ConfigError(f"Can't vary {keys!r}. Write KEY=A,B, as in --vary model.learning_rate=1e-3,3e-3.")
+    if seeded := {"data.seed", "data.init_args.seed", "seed_everything"}.intersection(listed):
+        raise ConfigError(f"Can't vary `{seeded.pop()}`, which each run sets to its own seed. Use --seeds.")
     short = [key.removeprefix("data.stages.").removeprefix("data.corpora.") for key in listed]
     label = short[0].removeprefix("model.") if len(short) == 1 else short[0].rpartition(".")[2]
     for value in values:
