@@ -7,6 +7,7 @@ from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from matplotlib.transforms import Affine2D, BboxTransformTo, ScaledTranslation, blended_transform_factory
 
+from lm_datamodules.analysis.experiment.verdict import CONTROLS
 from lm_datamodules.analysis.report_runs import Comparison, schedules, unique
 from lm_datamodules.analysis.report_tables import token_unit
 from lm_datamodules.terminal import one_line
@@ -25,11 +26,14 @@ class Timeline:
     """The token axis and its stages: bands if all runs agree on them, else a ribbon for each label."""
 
     def __init__(self, comparison: Comparison, panel_width: float) -> None:
-        distinct = schedules(comparison.runs)
+        # A control has its config's stages under other names.
+        controls = CONTROLS if comparison.verdict else ()
+        groups = list(enumerate(comparison.groups))
+        groups = [(i, group) for i, group in groups if group.label not in controls] or groups
+        distinct = schedules(run for _, group in groups for run in group.runs)
         self.shared = len(distinct) == 1
         self.ribbons = [(distinct[0].bands, "#777777")]
         if not self.shared:
-            groups = enumerate(comparison.groups)
             self.ribbons = [(run.bands, colour(i)) for i, group in groups for run in schedules(group.runs)]
         trained = [run.history.tokens for run in comparison.runs]
         self.end = max(1, *trained, *(validation.tokens for validation in comparison.validations))

@@ -6,18 +6,17 @@ declared with `epochs` 0, so that its stores and its validation set are the very
 
 from collections.abc import Iterator
 from copy import deepcopy
-from typing import Any, Literal, get_args
+from typing import Any
 
 import numpy as np
 
 from lm_datamodules.analysis.experiment.served import Served, ServedStage
+from lm_datamodules.analysis.experiment.verdict import Control
 from lm_datamodules.batches.run import Run
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.ragged import Floats
 from lm_datamodules.settings import CorpusSettings, StageSettings
 
-Control = Literal["mixed", "reversed"]
-CONTROLS: tuple[Control, ...] = get_args(Control)
 Config = dict[str, Any]
 
 # A mix that moves within a stage is written as a ramp of this many lines.
