@@ -6,11 +6,13 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from lm_datamodules.terminal import format_table, one_line
 
 MEAN = "(mean)"  # No corpus can have this name.
+Control = Literal["mixed", "reversed"]
+CONTROLS: tuple[Control, ...] = get_args(Control)
 Outcome = Literal["better", "worse", "not distinguishable", "no verdict"]
 State = Literal["finished", "failed", "unfinished", "running", "waiting", "not started"]
 

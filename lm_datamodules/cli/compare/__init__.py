@@ -12,8 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from lm_datamodules.analysis.experiment.controls import Control
-from lm_datamodules.analysis.experiment.verdict import Verdict
+from lm_datamodules.analysis.experiment.verdict import Control, Verdict
 from lm_datamodules.cli.compare.arms import as_option, compare_parser, named_arm, varied
 from lm_datamodules.cli.compare.experiment import Experiment
 from lm_datamodules.cli.config import parse

@@ -12,9 +12,10 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentParser, get_loader
 
-from lm_datamodules.analysis.experiment.controls import CONTROLS, Config, Control, control_of
+from lm_datamodules.analysis.experiment.controls import Config, control_of
 from lm_datamodules.analysis.experiment.fairness import planned_differences, set_differences
 from lm_datamodules.analysis.experiment.served import Served
+from lm_datamodules.analysis.experiment.verdict import CONTROLS, Control
 from lm_datamodules.analysis.plan_run import ensure_open
 from lm_datamodules.batches.run import Run, checked_run
 from lm_datamodules.batches.sets import validation_sets

@@ -10,13 +10,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lm_datamodules.analysis.experiment.controls import CONTROLS, Control
 from lm_datamodules.analysis.experiment.fairness import (
     changed_its_length,
     padding_shares,
     recorded_differences,
 )
-from lm_datamodules.analysis.experiment.verdict import MEAN, Contrast, Verdict
+from lm_datamodules.analysis.experiment.verdict import CONTROLS, MEAN, Contrast, Control, Verdict
 from lm_datamodules.analysis.report import write_report
 from lm_datamodules.analysis.report_runs import Group, comparison_of
 from lm_datamodules.cli.compare.arms import Arm, Asked, first_config
