@@ -117,6 +117,7 @@ class TestCalls:
         class Late(Callback):
             def on_train_epoch_end(self, trainer, module):
                 if trainer.current_epoch == 0:
+                    trainer.datamodule.set_mix({"c": 0.5})
                     trainer.datamodule.end_stage()
 
         run = fit((), Late(), Script({20: [("set_mix", {"c": 0.5}), ("end_stage",)]}))

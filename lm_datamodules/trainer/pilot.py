@@ -36,6 +36,8 @@ class Pilot:
         self.between_epochs = False  # The position is in the next epoch, and the Trainer isn't yet.
 
     def set_mix(self, mix: Mapping[str, Share], **about: Any) -> None:
+        if self._stage_has_just_ended():
+            return
         if self._generators.in_step:  # So that a mistake is raised where it was made.
             mix = self._steering.checked_mix(self._cursor.position.place, mix)
         self._request(
@@ -43,10 +45,7 @@ class Pilot:
         )
 
     def end_stage(self, **about: Any) -> None:
-        run, epoch = self._cursor.run, self._trainer.current_epoch
-        if self.between_epochs and epoch in run.schedule and run.schedule[epoch].ends_stage:
-            self._steering.say(f"Stage '{run.schedule[epoch].stage.name}' has ended already")
-        else:
+        if not self._stage_has_just_ended():
             self._request(partial(self._steering.end_stage, **about))
 
     def skip(self, steps: int, **about: Any) -> None:
@@ -152,6 +151,13 @@ class Pilot:
         if owed and self._validated != at.step and not at.validation_due and self._trainer.enable_validation:
             internals.validate_now(self._trainer)
             self._compare_logs()
+
+    def _stage_has_just_ended(self) -> bool:
+        """In `on_train_epoch_end`, a call that is meant for it would reach the next stage."""
+        schedule, epoch = self._cursor.run.schedule, self._trainer.current_epoch
+        if ended := self.between_epochs and epoch in schedule and schedule[epoch].ends_stage:
+            self._steering.say(f"Stage '{schedule[epoch].stage.name}' has ended, so the call changes nothing")
+        return ended
 
     def _compare_logs(self) -> None:
         if len(set(gather(self.digest))) > 1:
