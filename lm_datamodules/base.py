@@ -251,14 +251,14 @@ class BaseDataModule(LightningDataModule, ABC):
         index = epoch or 0
         settings = run.settings if trainer is not None else self._run_settings()
         batches = opened.training_batches(run.schedule[index], settings, first_row)
-        identity, reading = identity_of(opened, index + 1), None
-        if trainer is None:
-            if not isinstance(self._pilot, PlainPilot):
-                self._pilot = PlainPilot(run)
-            reading = self._pilot.reading
-        return TrainingLoader(
-            batches, index, identity, *self._loader_settings(), opened, reading, trainer is not None
-        )
+        arguments = batches, index, identity_of(opened, index + 1), *self._loader_settings(), opened
+        if trainer is not None:
+            return TrainingLoader(*arguments, uncut_length=True)
+        if not isinstance(self._pilot, PlainPilot):
+            self._pilot = PlainPilot(run)
+        loader = TrainingLoader(*arguments, self._pilot.reading)
+        self._pilot.made(loader)
+        return loader
 
     def open_for(self, checkpoint: str | None) -> OpenCurriculum:
         """The stores that a checkpoint was trained on, apart from those that this DataModule has open."""

@@ -208,6 +208,29 @@ class TestPlainLoops:
         steps = plain_steps(mixing(100, b={"packing": "best_fit"}), {5: [("set_mix", {"b": 1})]})
         assert [name_of(rows[0]) for rows, _ in steps] == list("aaaaabbbbb")
 
+    @pytest.mark.parametrize("epoch", [0, 1])
+    def test_asking_for_another_loader_in_the_loop_does_not_move_a_decision(self, epoch):
+        data, calls = mixing(epochs=2), {200: [("set_mix", {"a": 1, "b": 3})]}
+
+        def after_asking(step, loader):
+            if step in calls:
+                assert len(data.train_dataloader(epoch=epoch)) == 400
+            return calls.get(step, ())
+
+        served = [rows for rows, _ in plain_steps(data, after_asking)]
+        assert served == [rows for rows, _ in plain_steps(mixing(epochs=2), calls)]
+
+    @pytest.mark.parametrize("steps", [1, 400])
+    def test_a_loop_that_leaves_an_epoch_decides_for_the_next_loader(self, steps):
+        data = mixing(epochs=2)
+        batches = iter(data.train_dataloader(epoch=0))
+        assert len(list(islice(batches, steps))) == steps
+        if steps == 1:
+            del batches  # As a `break` does.
+        loader = data.train_dataloader(epoch=1)
+        data.skip(3)
+        assert len(list(loader)) == 397 and [each.epoch for each in data.opened.decisions] == [1]
+
     def test_a_rule_says_that_it_needs_a_trainer(self):
         with pytest.warns(LMDataWarning, match="do nothing in a plain loop"):
             mixing(end_on_plateau=2).train_dataloader()

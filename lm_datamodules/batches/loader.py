@@ -113,9 +113,7 @@ class TrainingLoader(Loader):
         self.epoch, self.reading, self.uncut_length = epoch, reading, uncut_length
         self.identity, self.curriculum = identity, curriculum
         self._order = self._identified = curriculum and curriculum.order
-        self._next_batch = self._batching.start
-        if reading is not None:
-            reading(self)
+        self._next_batch, self.is_being_read = self._batching.start, False
 
     def __len__(self) -> int:
         """A Trainer spaces its validations by this, and must do so alike before and after a resume."""
@@ -123,6 +121,13 @@ class TrainingLoader(Loader):
         return (self._batching.uncut if self.uncut_length else self._batching).length
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        self.is_being_read = True
+        try:
+            yield from self._serve()
+        finally:
+            self.is_being_read = False
+
+    def _serve(self) -> Iterator[Batch]:
         curriculum, served = self.curriculum, 0
         while True:
             self._follow()

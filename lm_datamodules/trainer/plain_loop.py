@@ -21,6 +21,12 @@ class PlainPilot:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_loader": None}
 
+    def made(self, loader: TrainingLoader) -> None:
+        """One that is made in mid-epoch, such as for its length, isn't where the loop stands."""
+        last = self._loader
+        if last is None or not last.is_being_read or (last.place.epoch_done and loader.epoch > last.epoch):
+            self.reading(loader)
+
     def reading(self, loader: TrainingLoader) -> None:
         if loader is self._loader:
             return
