@@ -141,7 +141,7 @@ def draw(comparison: Comparison, panels: Collection[str] = PANELS) -> Figure:
     for control, contrasts in verdicts.items():
         axes = panel(f"Against {shortened(control, 24)}")
         draw_contrasts(
-            axes, contrasts, lambda arm: _look(labels.index(arm)), lambda name: shortened(name, 12)
+            axes, contrasts, lambda arm: _look(labels.index(arm)), lambda name: shortened(name, 24)
         )
     _draw_legend(figure, comparison)
     if footer := "\n".join(filter(None, [timeline.key(width), _seeds_key(comparison)])):

@@ -16,7 +16,7 @@ def draw_contrasts(
     sets = sorted(dict.fromkeys(each.set for each in contrasts), key=MEAN.__eq__)
     arms = list(dict.fromkeys(each.arm for each in contrasts))
     for each in contrasts:
-        height = sets.index(each.set) + 0.75 * ((arms.index(each.arm) + 0.5) / len(arms) - 0.5)
+        height = sets.index(each.set) + 0.15 + 0.6 * ((arms.index(each.arm) + 0.5) / len(arms) - 0.5)
         style = look(each.arm)
         if each.outcome not in ("better", "worse"):
             style |= {"markerfacecolor": "white", "markeredgecolor": style["color"], "markeredgewidth": 1}
@@ -26,8 +26,10 @@ def draw_contrasts(
     for number in range(0, len(sets), 2):
         axes.axhspan(number - 0.5, number + 0.5, color="#F4F4F4", linewidth=0, zorder=0)
     axes.axvline(0, color="#555555", linewidth=0.6, zorder=1)
-    axes.set_yticks(range(len(sets)), list(map(fit, sets)), rotation=90 * (len(sets) < 5), va="center")
-    axes.tick_params(axis="y", length=0)
+    for number, name in enumerate(sets):
+        axes.text(0.01, number - 0.46, fit(name), transform=axes.get_yaxis_transform(), va="top", fontsize=8)
+    axes.set_yticks([])
+    axes.spines["left"].set_visible(False)
     axes.set_ylim(len(sets) - 0.5, -0.5)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.set_xlabel("Difference in bits per byte, 95% interval")
