@@ -66,6 +66,8 @@ class Group:
 
     label: str
     runs: list[RecordedRun]
+    # Made from one config by `compare`, so only steering sets their mixes or lengths apart.
+    known_seeds: bool = False
 
     @property
     def finished(self) -> bool:
@@ -314,7 +316,7 @@ def _group_notes(group: Group) -> Iterable[str]:
     mixes: dict[str, dict[str, float]] = {}
     stages = [stage for run in group.runs for stage in run.history.stages]
     same_mix = all(mixes.setdefault(stage.name, stage.mix) == stage.mix for stage in stages)
-    if not same_mix or len(schedules(group.runs)) > 1:
+    if not group.known_seeds and (not same_mix or len(schedules(group.runs)) > 1):
         yield (
             f"The runs labelled '{group.label}' are averaged as seeds, but their stages, lengths or mixes "
             "differ. To compare them, give each its own label."

@@ -234,6 +234,18 @@ def test_a_steered_runs_control_waits_and_gets_the_tokens_that_it_was_served(rul
     assert_close(Counter(served("mixed")[1]), recorded, rows=2)
 
 
+@pytest.mark.slow
+def test_controls_that_follow_each_seeds_steering_are_reported_as_seeds():
+    steered = STAGES[1] | {"tokens_per_epoch": 1920, "max_forgetting": 0.05}
+    config(stages=[STAGES[0], steered], trainer={"val_check_interval": 5})
+    verdict = compare("run.yaml", controls=["mixed"], seeds=2, output="out", jobs=2)
+    first, second = (json.loads(file.read_text()) for file in Path("out/mixed").rglob("curriculum.json"))
+    assert first["stages"][0]["mix"] != second["stages"][0]["mix"]
+    page = Path(verdict.page).read_text()
+    assert "steered itself" in page
+    assert "its own label" not in page
+
+
 FAULTS = """
 import os, time
 from pathlib import Path

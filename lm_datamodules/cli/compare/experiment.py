@@ -203,7 +203,11 @@ class Experiment:
 
     def _with_report(self, verdict: Verdict) -> Verdict:
         recorded = {name: [trial.recorded() for trial in each] for name, each in self.trials.items()}
-        groups = [Group(name, list(filter(None, runs))) for name, runs in recorded.items() if any(runs)]
+        groups = [
+            Group(name, list(filter(None, runs)), known_seeds=True)
+            for name, runs in recorded.items()
+            if any(runs)
+        ]
         if not groups:
             return verdict
         if find_spec("matplotlib") is None:
