@@ -47,6 +47,15 @@ def report(
     return page
 
 
+def chosen_panels(panels: Sequence[str] | None) -> Sequence[str]:
+    """Names, or a string of them with commas between. Unset, all."""
+    if isinstance(panels, str):
+        panels = [name.strip().lower() for name in panels.split(",")]
+    for panel in panels or ():
+        check_choice("panels", panel, PANELS)
+    return panels or PANELS
+
+
 def write_report(comparison: Comparison, output: Path, panels: Sequence[str] | None = None) -> list[Path]:
     """Write the page and the PNG, or the figure alone, and return their paths."""
     kind = output.suffix.lower().removeprefix(".")
@@ -55,9 +64,7 @@ def write_report(comparison: Comparison, output: Path, panels: Sequence[str] | N
             f"The report's output, '{one_line(output)}', must end in .html, for a page with a PNG beside "
             "it, or in .svg, .pdf or .png for the figure alone."
         )
-    chosen = [panels] if isinstance(panels, str) else panels or PANELS
-    for panel in chosen:
-        check_choice("panels", panel, PANELS)
+    chosen = chosen_panels(panels)
     import_extra("matplotlib", "report", "A report")
     from lm_datamodules.analysis.report_figure import render
     from lm_datamodules.analysis.report_timeline import colour

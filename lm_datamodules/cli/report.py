@@ -32,7 +32,6 @@ def main(args: list[str]) -> None:
     )
     parser.add_argument(
         "--panels",
-        type=lambda text: [name.strip().lower() for name in text.split(",")],
         metavar="A,B",
         help=f"some of {', '.join(PANELS[:-1])} (default: all)",
     )

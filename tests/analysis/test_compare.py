@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from matplotlib.image import imread
 
 from lm_datamodules import compare
 from lm_datamodules.analysis.experiment.verdict import MEAN, Contrast, t_quantile
@@ -141,6 +142,7 @@ def test_arms_come_from_overrides_and_from_other_configs(capsys):
         ({"stages": [each | {"val_fraction": 0} for each in STAGES]}, {}, "nothing is validated"),
         ({}, {"controls": ["shuffled"]}, "`controls`"),
         ({}, {"controls": []}, "nothing to compare with"),
+        ({}, {"panels": ["verdicts"]}, "`panels`"),
         ({}, {"seeds": 0}, "`seeds`"),
         ({}, {"vary": {"data.seed": [1]}}, "Use --seeds"),
         ({}, {"vary": {"model.widht": [4]}}, "Arm 'widht=4'.*width"),
@@ -203,6 +205,9 @@ def test_runs_made_elsewhere_are_collected_and_checked(monkeypatch):
     ]
     assert json.loads(Path("out/verdict.json").read_text()) == json.loads(verdict.to_json())
     assert 'id="verdict"' in Path(verdict.page).read_text()
+    height = imread("out/report.png").shape[0]
+    main(["compare", "--config", "run.yaml", "--seeds", "2", "--output", "out", "--panels", "Mix, verdict"])
+    assert imread("out/report.png").shape[0] < height / 2
 
     Path("out/mixed/seed-1/initial_weights.txt").write_text("others")
     verdict = compare("run.yaml", **settings)

@@ -33,6 +33,7 @@ def compare(
     output: PathLike = "runs/compare",
     jobs: int = 1,
     train: bool = True,
+    panels: Sequence[str] | None = None,
 ) -> Verdict:
     """Train what `output` lacks, each run in a process of its own, and compare the arms.
 
@@ -48,6 +49,7 @@ def compare(
         output: The folder for the runs, the verdict and the report.
         jobs: How many runs train at once.
         train: If false, only write the runs' configs and collect the finished ones.
+        panels: Some of `report`'s panels and `verdict`, for the figure. Unset, all.
     """
     files = [config] if isinstance(config, str | os.PathLike) else config
     args = [part for file in files for part in ("--config", os.fspath(file))] + _options(overrides or {})
@@ -60,7 +62,7 @@ def compare(
         (name, [*args, *_options(each)]) if isinstance(each, Mapping) else named_arm(args, f"{name}={each}")
         for name, each in (arms or {}).items()
     ]
-    return Experiment(args, controls, others, seeds, Path(output)).run(jobs if train else None)
+    return Experiment(args, controls, others, seeds, Path(output)).run(jobs if train else None, panels)
 
 
 def main(args: list[str]) -> None:
@@ -69,7 +71,7 @@ def main(args: list[str]) -> None:
         others = [arm for each in options.vary or () for arm in varied(args, *each.partition("=")[::2])]
         others += [named_arm(args, each) for each in options.arm or ()]
         experiment = Experiment(args, options.controls, others, options.seeds, Path(options.output))
-        verdict = experiment.run(options.jobs if options.train else None)
+        verdict = experiment.run(options.jobs if options.train else None, options.panels)
     show(verdict.to_json() if options.json else str(verdict))
     if verdict.page and not options.json:
         show(f"Wrote {verdict.page}")

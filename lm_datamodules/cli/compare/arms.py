@@ -17,6 +17,7 @@ from lm_datamodules.analysis.experiment.fairness import planned_differences, set
 from lm_datamodules.analysis.experiment.served import Served
 from lm_datamodules.analysis.experiment.verdict import CONTROLS, Control
 from lm_datamodules.analysis.plan_run import ensure_open
+from lm_datamodules.analysis.report_tables import PANELS
 from lm_datamodules.batches.run import Run, checked_run
 from lm_datamodules.batches.sets import validation_sets
 from lm_datamodules.cli.config import dump_yaml
@@ -40,6 +41,7 @@ def compare_parser() -> ArgumentParser:
     add("--output", type=str, default="runs/compare", help="The folder for the runs and the verdict.")
     add("--jobs", type=int, default=1, help="Runs that train at once.")
     add("--train", type=bool, default=True, help="If false, only write the configs and collect.")
+    add("--panels", metavar="A,B", help=f"The figure's: some of {', '.join(PANELS)}. Unset, all.")
     return parser
 
 

@@ -16,7 +16,7 @@ from lm_datamodules.analysis.experiment.fairness import (
     recorded_differences,
 )
 from lm_datamodules.analysis.experiment.verdict import CONTROLS, MEAN, Contrast, Control, Verdict
-from lm_datamodules.analysis.report import write_report
+from lm_datamodules.analysis.report import chosen_panels, write_report
 from lm_datamodules.analysis.report_runs import Group, comparison_of
 from lm_datamodules.cli.compare.arms import Arm, Asked, first_config
 from lm_datamodules.cli.compare.training import train
@@ -75,8 +75,9 @@ class Experiment:
         self.trials = {arm.name: [self._trial(arm, seed) for seed in range(seeds)] for arm in arms}
         self._matched: set[int] = set()  # The seeds whose controls have followed the config's finished run.
 
-    def run(self, jobs: int | None) -> Verdict:
+    def run(self, jobs: int | None, panels: Sequence[str] | None = None) -> Verdict:
         """With no `jobs`, nothing is trained."""
+        panels = chosen_panels(panels)
         if jobs is not None:
             check_count("jobs", jobs)
         for name in self.trials.keys() - set(self.controls):
@@ -94,7 +95,7 @@ class Experiment:
             runs,
             list(dict.fromkeys([*self._notes, *self._order_notes(), *self._padding_notes()])),
         )
-        verdict = self._with_report(verdict)
+        verdict = self._with_report(verdict, panels)
         with atomic_write(self._output / VERDICT_FILE) as file:
             file.write(verdict.to_json().encode())
         return verdict
@@ -201,7 +202,7 @@ class Experiment:
                         f"{share:.0%} in '{control}', so equal steps train on unequal amounts of its text."
                     )
 
-    def _with_report(self, verdict: Verdict) -> Verdict:
+    def _with_report(self, verdict: Verdict, panels: Sequence[str]) -> Verdict:
         recorded = {name: [trial.recorded() for trial in each] for name, each in self.trials.items()}
         groups = [
             Group(name, list(filter(None, runs)), known_seeds=True)
@@ -214,7 +215,8 @@ class Experiment:
             return replace(
                 verdict, notes=[*verdict.notes, "For a page and a figure, install the `report` extra."]
             )
-        page, *_ = write_report(replace(comparison_of(groups), verdict=verdict), self._output / REPORT_FILE)
+        comparison = replace(comparison_of(groups), verdict=verdict)
+        page, *_ = write_report(comparison, self._output / REPORT_FILE, panels)
         return replace(verdict, page=str(page))
 
 
