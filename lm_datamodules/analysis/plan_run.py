@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lm_datamodules.base import BaseDataModule
 from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.batches.resuming import resume
-from lm_datamodules.batches.run import Run, RunPlace
+from lm_datamodules.batches.run import Run, RunPlace, checked_run
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.errors import ConfigError, LMDataError
 from lm_datamodules.files.names import redact
@@ -51,6 +51,11 @@ def follow(data: BaseDataModule, settings: RunSettings, ckpt_path: str | os.Path
     accepted = resume(curriculum, saved["identity"], at.place, settings, step=at.step, tokens=tokens)
     logger.info("Following the order of %s", redact(found))
     return Followed(curriculum, accepted or at.place)
+
+
+def open_run(data: BaseDataModule, settings: RunSettings) -> Run:
+    """Kept for released callers."""
+    return checked_run(ensure_open(data), settings)
 
 
 def ensure_open(data: BaseDataModule) -> OpenCurriculum:
