@@ -54,7 +54,6 @@ def follow(data: BaseDataModule, settings: RunSettings, ckpt_path: str | os.Path
 
 
 def open_run(data: BaseDataModule, settings: RunSettings) -> Run:
-    """Kept for released callers."""
     return checked_run(ensure_open(data), settings)
 
 

@@ -16,9 +16,9 @@ from lm_datamodules.analysis.experiment.controls import Config, control_of
 from lm_datamodules.analysis.experiment.fairness import planned_differences, set_differences
 from lm_datamodules.analysis.experiment.served import Served
 from lm_datamodules.analysis.experiment.verdict import CONTROLS, Control
-from lm_datamodules.analysis.plan_run import ensure_open
+from lm_datamodules.analysis.plan_run import open_run
 from lm_datamodules.analysis.report_tables import PANELS
-from lm_datamodules.batches.run import Run, checked_run
+from lm_datamodules.batches.run import Run
 from lm_datamodules.batches.sets import validation_sets
 from lm_datamodules.cli.config import dump_yaml
 from lm_datamodules.cli.plan import load_run, run_parser
@@ -61,7 +61,7 @@ class Arm:
             raise ConfigError(
                 "each run resumes by itself, so drop `ckpt_path`. For weights, use `init_from`."
             )
-        run = checked_run(ensure_open(data), settings)
+        run = open_run(data, settings)
         if not run.last_step:
             raise ConfigError("the run has no end. Give its stage `epochs`, or set `trainer.max_steps`.")
         if not run.curriculum.having("val") or parsed.trainer.limit_val_batches == 0:
