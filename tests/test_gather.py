@@ -1,7 +1,6 @@
 """Every kind of batch against a token-by-token reference, on random mixes of files of every sort."""
 
 import random
-import time
 from itertools import accumulate, chain, pairwise
 
 import numpy as np
@@ -11,6 +10,7 @@ from lm_datamodules import CurriculumDataModule, StageDataModule, TokenArraySour
 from lm_datamodules.errors import StoreError
 from tests.support import token_files
 from tests.support.data import EOS, ready, stage
+from tests.support.timing import cpu_time
 
 
 class Written:
@@ -89,9 +89,9 @@ def test_any_mix_gives_the_rows_of_the_reference(seed, tmp_path):
 def test_a_long_row_of_tiny_documents_takes_milliseconds(packing):
     source = TokenArraySource(np.tile([1, 2, 3, EOS], 100_000))
     data = stage(source=source, seq_len=131_072, batch_size=1, position_ids=True, packing=packing)
-    start = time.process_time()
-    batch = next(iter(data.train_dataloader()))
-    assert time.process_time() - start < 0.3
+    with cpu_time() as spent:
+        batch = next(iter(data.train_dataloader()))
+    assert spent.seconds < 0.3
     assert batch["position_ids"][0, :8].tolist() == [0, 1, 2, 3] * 2
 
 

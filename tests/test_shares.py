@@ -1,6 +1,5 @@
 """Weights, ramps, caps and the length warm-up, counted in the batches."""
 
-import time
 from collections import Counter
 
 import numpy as np
@@ -18,6 +17,7 @@ from lm_datamodules import (
 )
 from tests.support.data import ready
 from tests.support.numbered import corpus, curriculum, epochs, name_of, served, stage
+from tests.support.timing import cpu_time
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*times over")
 
@@ -167,10 +167,10 @@ def test_a_trillion_tokens_over_300_ramped_corpora_start_in_seconds():
     huge = stage("s", mix=mix, seq_len=2048, batch_size=8, tokens_per_epoch="1T")
     data = CurriculumDataModule(corpora=corpora, stages=[huge], tokenizer="bytes")
     data.prepare_data()
-    start = time.process_time()
-    data.setup("fit")
-    assert next(iter(data.train_dataloader()))["input_ids"].shape == (8, 2048)
-    assert time.process_time() - start < 10
+    with cpu_time() as spent:
+        data.setup("fit")
+        assert next(iter(data.train_dataloader()))["input_ids"].shape == (8, 2048)
+    assert spent.seconds < 10
     assert data.total_steps == 10**12 // (8 * 2048)
 
 
@@ -180,9 +180,9 @@ def test_planning_takes_time_in_proportion_to_the_stages():
         replay = {"replay_ratio": 0.2, "tokens_per_epoch": 200, "val_fraction": 0.1}
         later = [stage(f"s{n}", "a", replay_from=[f"s{n - 1}"], **replay) for n in range(1, count)]
         data = curriculum(stage("s0", "a", val_fraction=0.1), *later)
-        start = time.process_time()
-        plan(data)
-        return time.process_time() - start
+        with cpu_time() as spent:
+            plan(data)
+        return spent.seconds
 
     seconds(2)  # Tokenizes.
     assert seconds(500) < 30 * seconds(50)

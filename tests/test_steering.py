@@ -3,7 +3,6 @@
 import csv
 import json
 import logging
-import time
 from collections import Counter
 from itertools import islice
 
@@ -22,6 +21,7 @@ from tests.support import numbered
 from tests.support.data import letter_of, ready, stage
 from tests.support.numbered import corpus, curriculum, name_of
 from tests.support.steering import Script, plain_steps
+from tests.support.timing import cpu_time
 from tests.support.training import Recorder, recipe, three_stages, tiny_gpt, trainer, write_corpora
 
 LONG = {"a": {"tokens_per_epoch": 480}, "b": {"tokens_per_epoch": 640}, "c": {"tokens_per_epoch": 800}}
@@ -247,10 +247,12 @@ class TestPlainLoops:
         batches = iter(loader)
 
         def seconds():
-            start = time.process_time()
-            assert len(list(islice(batches, 20_000))) == 20_000 and loader.state_dict()
-            return time.process_time() - start
+            with cpu_time() as spent:
+                # Counted, not kept: a list of them would set off the garbage collector.
+                assert sum(1 for _ in islice(batches, 20_000)) == 20_000 and loader.state_dict()
+            return spent.seconds
 
+        seconds()  # The first batches open the stores.
         before = seconds()
         for number in range(10_000):
             data.set_mix({"a": 1, "bb": 1 + number % 7})

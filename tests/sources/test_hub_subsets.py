@@ -1,7 +1,6 @@
 """Which files of a repository a HubSource reads, and with which reader."""
 
 import json
-import time
 
 import pytest
 
@@ -9,6 +8,7 @@ from lm_datamodules import HubSource
 from lm_datamodules.cli import main
 from lm_datamodules.errors import ConfigError, LMDataWarning, SourceError
 from tests.support.hub import card, hub_fixture, parquet, texts  # noqa: F401
+from tests.support.timing import cpu_time
 
 pytestmark = pytest.mark.filterwarnings("error::lm_datamodules.LMDataWarning")
 
@@ -185,9 +185,9 @@ def test_finding_the_layout_takes_time_in_proportion_to_the_files(hub):
     def seconds(files):
         names = (f"data/{number}.jsonl" for number in range(files))
         hub.push(REPO, {"README.md": card({"default": {"train": "data/*"}}), **dict.fromkeys(names, b"{}")})
-        start = time.process_time()
-        assert len(HubSource(REPO).pieces()) == files
-        return time.process_time() - start
+        with cpu_time() as spent:
+            assert len(HubSource(REPO).pieces()) == files
+        return spent.seconds
 
     seconds(1)  # The first call imports.
     assert seconds(16_000) < 2.5 * 16 * seconds(1000)

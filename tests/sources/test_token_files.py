@@ -1,7 +1,6 @@
 import os
 import shutil
 import struct
-import time
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from lm_datamodules.sources.files import FileSource
 from lm_datamodules.sources.kinds import is_token_path
 from lm_datamodules.sources.tokens import TokenFileSource
 from lm_datamodules.token_files import checks
+from tests.support.timing import cpu_time
 from tests.support.token_files import (
     DOCUMENTS,
     ENDS,
@@ -355,9 +355,9 @@ def test_tokens_beside_text_are_ambiguous_but_not_beside_notes(data):
 def test_a_folder_of_many_text_files_is_told_quickly(data):
     for number in range(50_000):
         (data / f"{number}.txt").touch()
-    start = time.process_time()
-    assert not is_token_path(data)
-    assert time.process_time() - start < 0.5
+    with cpu_time() as spent:
+        assert not is_token_path(data)
+    assert spent.seconds < 0.5
 
 
 @pytest.mark.parametrize("word", ["dev", "Dev", "eval", "heldout", "holdout", "devtest"])
