@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +15,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from lm_datamodules.batches.checks import as_seen, check_agreement, shortfalls
+from lm_datamodules.batches.dataset import count_targets
 from lm_datamodules.batches.identity import identity_of
 from lm_datamodules.batches.loader import Loader, TrainingLoader
 from lm_datamodules.batches.opened import OpenCurriculum
@@ -32,11 +33,13 @@ from lm_datamodules.tokenization import Tokenizer, load_tokenizer
 from lm_datamodules.trainer import internals
 from lm_datamodules.trainer.callback import CurriculumCallback
 from lm_datamodules.trainer.checkpoints import data_behind
+from lm_datamodules.trainer.folders import RunFolders
 from lm_datamodules.trainer.pilot import Pilot
 from lm_datamodules.trainer.plain_loop import PlainPilot
-from lm_datamodules.trainer.ranks import is_distributed, on_every_rank
+from lm_datamodules.trainer.ranks import is_distributed, on_every_rank, sum_over_ranks
 from lm_datamodules.trainer.settings import check_callbacks, settings_of
 from lm_datamodules.trainer.shutdown import close_group_at_exit
+from lm_datamodules.trainer.step_loss import loss_per_target
 from lm_datamodules.values import Share, check_count
 
 _ONE_IMPORT_STYLE = (
@@ -54,6 +57,7 @@ class BaseDataModule(LightningDataModule, ABC):
         self._fit = self._latest = CurriculumCallback()
         self._prepare_error: Exception | None = None
         self._checkpoint: str | None = None  # The one that the running Trainer is about to load.
+        self._folders: RunFolders | None = None
         self._own_share: RunSettings | None = None  # As a plain loop has named it.
         self._pilot: Pilot | PlainPilot | None = None
 
@@ -86,11 +90,16 @@ class BaseDataModule(LightningDataModule, ABC):
             raise ConfigError(f"This Trainer is `pytorch_lightning`'s. {_ONE_IMPORT_STYLE}")
         self._trainer = trainer
         if self._running_trainer is not None:
-            internals.report_checkpoint(self._running_trainer, partial(setattr, self, "_checkpoint"))
+            internals.report_checkpoint(self._running_trainer, self._note_checkpoint)
         # The last moment at which "not set" can be told from Lightning's stand-in of 1000 epochs.
         fitting = trainer is not None and trainer.state.fn == TrainerFn.FITTING
         if trainer is not None and fitting and trainer.max_epochs is None and not self._endless:
             internals.limit_epochs(trainer, -1)
+
+    def _note_checkpoint(self, path: str | None) -> None:
+        assert self.trainer is not None
+        self._checkpoint = path
+        self._folders = RunFolders(self.trainer, path)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -148,6 +157,26 @@ class BaseDataModule(LightningDataModule, ABC):
         """What `corpus_ids` index: the declared corpora, and then the stages that have a source."""
         return [settings.name for settings, _ in self.declared()]
 
+    def step_loss(self, summed: torch.Tensor, labels: torch.Tensor, *more: torch.Tensor) -> torch.Tensor:
+        """The loss to backpropagate, so that every target of an optimizer step counts equally.
+
+        The gradient is then the same for any split of a step into batches and ranks. Every rank must call
+        it. Under a Trainer, return it from `training_step`: the step's loss is logged as `train/loss`.
+
+        Args:
+            summed: This batch's loss, summed over its targets.
+            labels: Its labels, as the batch holds them.
+            more: In a plain loop that accumulates, give the labels of all the step's batches.
+        """
+        if summed.dim():
+            raise ConfigError("`step_loss` takes one number, as from cross_entropy(..., reduction='sum').")
+        counts = [count_targets(part, self.batch_format) for part in (labels, *more)]
+        targets = torch.stack(counts).sum().to(summed.device, non_blocking=summed.is_cuda)
+        trainer = self._running_trainer
+        if trainer is not None and trainer.training:
+            return self._fit.step_loss.add(summed, targets)
+        return loss_per_target(summed, sum_over_ranks(targets))
+
     def set_mix(self, mix: Mapping[str, Share], *, reason: str | None = None) -> None:
         """From the next step on, the stage has these shares, written as its `mix` would be.
 
@@ -190,6 +219,9 @@ class BaseDataModule(LightningDataModule, ABC):
         """
         try:
             self._prepare(executor, refresh, self._loading)
+            # The last hook before the loggers open their folders.
+            if self._folders and self._running_trainer and self._running_trainer.is_global_zero:
+                self._folders.move_loggers()
         except Exception as error:
             if self._running_trainer is None or not is_distributed():
                 raise
@@ -337,6 +369,7 @@ class BaseDataModule(LightningDataModule, ABC):
         # Batches are cheapest in the main process, whatever Lightning's rule of thumb says.
         warnings.filterwarnings("ignore", "The '.*_dataloader' does not have many workers")
         self._latest = CurriculumCallback.of(trainer, opened)
+        self._latest.folders = self._folders or RunFolders(trainer, None)
         if fitting:
             if isinstance(self._pilot, PlainPilot):
                 self._pilot.hand_over()

@@ -1,12 +1,14 @@
 """What is decided while a run trains. Batches are a pure function of the config and a list of these."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal
 
-Kind = Literal["set_mix", "end_stage", "end_epoch", "skip", "accept_changes"]
+LATEST_FORMAT = 4
+
+Kind = Literal["set_mix", "end_stage", "cool_down", "end_epoch", "skip", "accept_changes"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Decision:
     Attributes:
         mix: Of `set_mix`: the new shares.
         rows: Of `skip`: how many rows are passed over.
+        until: Of `cool_down`: the epoch and the row at which the stage now ends.
         before: Of `accept_changes`: the stage's `mix`, `tokens_per_epoch` and `epochs` until then.
         step: The optimizer steps done before it took effect.
         tokens: The tokens that a Trainer was served in those steps.
@@ -30,6 +33,7 @@ class Decision:
     row: int
     mix: dict[str, Any] | None = None
     rows: int = 0
+    until: list[int] | None = None
     before: dict[str, Any] | None = None
     step: int = 0
     tokens: int = 0
@@ -46,7 +50,7 @@ class Decision:
     @property
     def effect(self) -> str:
         """All of it that decides batches, which every rank must agree on."""
-        return json.dumps([self.kind, self.epoch, self.row, self.mix, self.rows], sort_keys=True)
+        return json.dumps([self.kind, self.epoch, self.row, self.mix, self.rows, self.until], sort_keys=True)
 
     @property
     def action(self) -> str:
@@ -56,6 +60,7 @@ class Decision:
             return f"stage '{self.stage}' mixes {shares or 'nothing in'}"
         return {
             "end_stage": f"stage '{self.stage}' ends",
+            "cool_down": f"stage '{self.stage}' cools down and ends",
             "end_epoch": f"stage '{self.stage}' ends epoch {self.epoch}",
             "skip": f"stage '{self.stage}' skips {self.rows:,} row(s)",
             "accept_changes": f"stage '{self.stage}' takes new settings",
@@ -63,6 +68,13 @@ class Decision:
 
     def __str__(self) -> str:
         return f"Step {self.step}: {self.action} ({self.reason})"
+
+
+def format_for(decisions: Sequence[Decision]) -> int:
+    """The earliest format of checkpoints and histories that can hold these."""
+    if any(decision.kind == "cool_down" for decision in decisions):
+        return LATEST_FORMAT
+    return 3 if decisions else 2
 
 
 def log_text(decisions: Iterable[Decision]) -> str:

@@ -6,12 +6,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lm_datamodules.decisions import Decision, log_text, read_log
+from lm_datamodules.decisions import LATEST_FORMAT, Decision, format_for, log_text, read_log
 from lm_datamodules.errors import LMDataError
 from lm_datamodules.files.writing import atomic_write
 
 HISTORY_FILE = "curriculum.json"
-HISTORY_FORMAT = 3  # A run with no decision is written as 2, which has all that it needs.
 _OPTIONAL = ("decisions", "sets", "training")
 
 
@@ -44,7 +43,7 @@ class StageRecord:
 
 
 class TrainingPoint(NamedTuple):
-    """The loss of optimizer step `step` on its last batch on rank 0, and its first learning rate."""
+    """Optimizer step `step`'s loss and first learning rate. Without `step_loss`, rank 0's last batch's."""
 
     step: int
     tokens: int
@@ -106,14 +105,14 @@ class History:
 
     @property
     def format(self) -> int:
-        return HISTORY_FORMAT if self.decisions else 2
+        return format_for(self.decisions)
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "History":
-        if saved["format"] > HISTORY_FORMAT:
+        if saved["format"] > LATEST_FORMAT:
             raise LMDataError(
                 f"This run's history has format {saved['format']}, and this release reads up to format "
-                f"{HISTORY_FORMAT}. Upgrade lm-datamodules."
+                f"{LATEST_FORMAT}. Upgrade lm-datamodules."
             )
         validations = saved["validations"]  # In a checkpoint they are JSON text, which is quick to save.
         validations = json.loads(validations) if isinstance(validations, str) else validations

@@ -2,6 +2,8 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from lm_datamodules.base import BaseDataModule
 from lm_datamodules.batches.dataset import Batch
 from lm_datamodules.documents import IGNORED
 from lm_datamodules.errors import ConfigError
+from lm_datamodules.learning_rate.settings import ScheduleSettings
 from lm_datamodules.metrics import CurriculumMetrics
 from lm_datamodules.trainer.internals import stop_logging
 from lm_datamodules.trainer.settings import settings_of
@@ -24,11 +27,6 @@ from .schedule import ModuleSchedule, data_of
 from .sharding import clip_shards
 
 CHECKPOINT_KEY = "lm_models"
-
-_SCHEDULE_SETTINGS = (
-    *("schedule", "warmup_fraction", "final_lr_fraction"),
-    *("decay_fraction", "decay_stage", "rewarm", "schedule_steps"),
-)
 
 
 class LanguageModule(LightningModule, ABC):
@@ -56,8 +54,21 @@ class LanguageModule(LightningModule, ABC):
     @abstractmethod
     def _vocab_size(self) -> int: ...
 
+    @classmethod
+    def schedule_in(cls, arguments: Mapping[str, Any]) -> tuple[ScheduleSettings, float | None] | None:
+        """For `plan`, which builds no model: the settings and the peak, unless a subclass has its own."""
+        is_ours = cls.configure_optimizers.__module__.partition(".")[0] == __package__
+        if not (is_ours and all(field.name in arguments for field in fields(ScheduleSettings))):
+            return None
+        return ScheduleSettings.from_arguments(arguments), arguments.get("learning_rate")
+
+    @property
+    def starts_untrained(self) -> bool:
+        """Whether its weights are random until a checkpoint is loaded."""
+        return False
+
     def configure_callbacks(self) -> list[Callback]:
-        self._schedule().attach(self.trainer)
+        ModuleSchedule.attach(self.trainer, self._schedule())
         kinds = StochasticWeightAveraging | WeightAveraging
         if any(isinstance(each, kinds) for each in self.trainer.callbacks):  # type: ignore[attr-defined]
             if isinstance(self.trainer.strategy, FSDPStrategy | ModelParallelStrategy):
@@ -78,7 +89,8 @@ class LanguageModule(LightningModule, ABC):
                 f"{remedy}, or use the tokenizer that the model was trained with."
             )
         self._check_tokenizer()
-        self._schedule().attach(self.trainer)  # Again, since subclasses often replace one of the two hooks.
+        # Again, since subclasses often replace one of the two hooks.
+        ModuleSchedule.attach(self.trainer, self._schedule())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return adamw(self, **self._optimizer_settings())
@@ -107,8 +119,7 @@ class LanguageModule(LightningModule, ABC):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         input_ids, position_ids, labels = _unpack(batch)
         losses = self._losses(input_ids, position_ids, labels)
-        # Not the plain mean, which is NaN for a batch that is all padding.
-        loss = losses.total / (labels != IGNORED).sum().clamp(min=1)
+        loss = self._data.step_loss(losses.total, labels)
         self._tokens += labels.numel()
         if isinstance(batch, dict) and "corpus_ids" in batch:
             self._count_by_corpus(batch["corpus_ids"], losses.each, labels)
@@ -117,7 +128,7 @@ class LanguageModule(LightningModule, ABC):
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         steps = (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0 or self.trainer.is_last_batch
         if steps and (self.global_step == 0 or (every and (self.global_step + 1) % every == 0)):
-            self._log_training(loss, self.trainer.optimizers[0].param_groups[0]["lr"])
+            self._log_training(self.trainer.optimizers[0].param_groups[0]["lr"])
         return loss
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
@@ -167,9 +178,8 @@ class LanguageModule(LightningModule, ABC):
             raise ConfigError("`learning_rate` and `weight_decay` must be 0 or more, and `betas` in [0, 1).")
         self._schedule()
 
-    def _schedule(self) -> ModuleSchedule:
-        settings = {**self.hparams, **self._passed}
-        return ModuleSchedule(**{key: settings[key] for key in _SCHEDULE_SETTINGS})
+    def _schedule(self) -> ScheduleSettings:
+        return ScheduleSettings.from_arguments({**self.hparams, **self._passed})
 
     def _optimizer_settings(self) -> dict[str, Any]:
         # A fused optimizer gets float16's gradients still scaled, so they can't be clipped.
@@ -198,12 +208,10 @@ class LanguageModule(LightningModule, ABC):
                 stop_logging(self.trainer, f"train/{name}/loss")
         self._by_corpus = None
 
-    def _log_training(self, loss: Tensor, rate: float) -> None:
-        # With `prog_bar=True`, Lightning would read the tensor back after every later batch too.
-        self.trainer.progress_bar_metrics["train/loss"] = loss.item()
+    def _log_training(self, rate: float) -> None:
         now = time.perf_counter()
         speed = settings_of(self.trainer).processes * self._tokens / (now - self._since)
-        self.log_dict({"train/loss": loss, "train/lr": rate, "train/tokens_per_second": speed})
+        self.log_dict({"train/lr": rate, "train/tokens_per_second": speed})
         self._tokens, self._since = 0, now
         if self._by_corpus is not None:
             self._log_by_corpus(self._by_corpus)

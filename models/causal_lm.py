@@ -9,10 +9,10 @@ from torch import Tensor
 
 from lm_datamodules.errors import ConfigError, TokenizerError, import_extra
 from lm_datamodules.files.names import redact
+from lm_datamodules.learning_rate.settings import ScheduleName, ScheduleUnit, StageSchedules
 from lm_datamodules.tokenization import load_tokenizer
 
 from .base import LanguageModule
-from .schedule import ScheduleName
 
 # Every tokenizer can encode it, `chars` too.
 _PROBE = "Two tokenizers, if they differ at all, won't agree on 3 lines:\nZounds! Unquestionably so.\n"
@@ -29,11 +29,14 @@ class CausalLMModule(LanguageModule):
         schedule: After the warm-up, cosine decays at once. wsd holds the peak, then decays in a line.
         warmup_fraction: The fraction of the schedule's steps that rises to the peak. With `decay_stage`,
             of the steps before that stage.
+        warmup_steps: The warm-up's length, in place of `warmup_fraction`.
         final_lr_fraction: The last step's rate, as a fraction of the peak.
         decay_fraction: The fraction of the steps over which wsd decays. 0.7, unless `decay_stage` is set.
         decay_stage: The name of the stage over which wsd decays.
         rewarm: Run the whole schedule, warm-up and decay, once in each stage.
         schedule_steps: The schedule's length. Unset, it is the curriculum's.
+        schedule_by: steps, or tokens for a run whose batch size changes.
+        stage_schedules: For a stage with a schedule of its own, any schedule settings and a `learning_rate`.
         weight_decay: The decay of matrices. Norms and biases have none.
         betas: AdamW's betas.
     """
@@ -47,11 +50,14 @@ class CausalLMModule(LanguageModule):
         learning_rate: float = 5e-5,
         schedule: ScheduleName = "cosine",
         warmup_fraction: float = 0.05,
+        warmup_steps: int | None = None,
         final_lr_fraction: float = 0.1,
         decay_fraction: float | None = None,
         decay_stage: str | None = None,
         rewarm: bool = False,
         schedule_steps: int | None = None,
+        schedule_by: ScheduleUnit = "steps",
+        stage_schedules: StageSchedules | None = None,
         weight_decay: float = 0.1,
         betas: tuple[float, float] = (0.9, 0.99),
     ) -> None:
@@ -61,8 +67,17 @@ class CausalLMModule(LanguageModule):
         folder = os.path.expanduser(model)
         model = os.path.abspath(folder) if os.path.isdir(folder) else os.fspath(model)
         self.save_hyperparameters()
+        self._passed = {
+            "warmup_steps": warmup_steps,
+            "schedule_by": schedule_by,
+            "stage_schedules": stage_schedules,
+        }
         self._check_settings()
         self.model: Any = None
+
+    @property
+    def starts_untrained(self) -> bool:
+        return not self.hparams["pretrained"]
 
     def setup(self, stage: str) -> None:
         if isinstance(self.trainer.strategy, ModelParallelStrategy):

@@ -8,13 +8,13 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from torch import Tensor
 
 from lm_datamodules.errors import ConfigError
+from lm_datamodules.learning_rate.settings import ScheduleName, ScheduleUnit, StageSchedules
 
 from .base import CHECKPOINT_KEY as CHECKPOINT_KEY
 from .base import LanguageModule
 from .gpt import GPT, Architecture, check_shape
 from .loss import Losses
 from .optimizer import muon
-from .schedule import ScheduleName
 from .sharding import align_generators, shard
 
 _GPU_VOCAB_MULTIPLE = 64
@@ -37,11 +37,14 @@ class GPTModule(LanguageModule):
         schedule: After the warm-up, cosine decays at once. wsd holds the peak, then decays in a line.
         warmup_fraction: The fraction of the schedule's steps that rises to the peak. With `decay_stage`,
             of the steps before that stage.
+        warmup_steps: The warm-up's length, in place of `warmup_fraction`.
         final_lr_fraction: The last step's rate, as a fraction of the peak.
         decay_fraction: The fraction of the steps over which wsd decays. 0.7, unless `decay_stage` is set.
         decay_stage: The name of the stage over which wsd decays.
         rewarm: Run the whole schedule, warm-up and decay, once in each stage.
         schedule_steps: The schedule's length. Unset, it is the curriculum's.
+        schedule_by: steps, or tokens for a run whose batch size changes.
+        stage_schedules: For a stage with a schedule of its own, any schedule settings and a `learning_rate`.
         weight_decay: The decay of matrices. Norms have none.
         betas: AdamW's betas.
         compile: Compile the GPT with torch.compile.
@@ -61,11 +64,14 @@ class GPTModule(LanguageModule):
         muon_lr_factor: float = 3.0,
         schedule: ScheduleName = "cosine",
         warmup_fraction: float = 0.05,
+        warmup_steps: int | None = None,
         final_lr_fraction: float = 0.1,
         decay_fraction: float | None = None,
         decay_stage: str | None = None,
         rewarm: bool = False,
         schedule_steps: int | None = None,
+        schedule_by: ScheduleUnit = "steps",
+        stage_schedules: StageSchedules | None = None,
         weight_decay: float = 0.1,
         betas: tuple[float, float] = (0.9, 0.99),
         compile: bool = False,
@@ -84,9 +90,17 @@ class GPTModule(LanguageModule):
             "schedule": schedule,
             "decay_fraction": decay_fraction,
             "decay_stage": decay_stage,
+            "warmup_steps": warmup_steps,
+            "schedule_by": schedule_by,
+            "stage_schedules": stage_schedules,
         }
         self._check_settings()
         self.gpt: GPT | None = None
+
+    @property
+    def starts_untrained(self) -> bool:
+        # A subclass that builds the layers itself may load weights into them.
+        return self.gpt is None and type(self).configure_model is GPTModule.configure_model
 
     def configure_callbacks(self) -> list[Callback]:
         self._check_strategy()  # The first hook: no text has been tokenized yet.

@@ -1,38 +1,16 @@
-"""The learning rate as a function of the point reached in the curriculum.
+"""The callback that sets a module's learning rates. `lm_datamodules.learning_rate` works them out."""
 
-It keeps no state, so a run that resumes with another batch size goes on from the same point.
-"""
-
-import math
-import warnings
-from typing import Any, Literal, get_args
+from collections.abc import Mapping
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lm_datamodules.base import BaseDataModule
-from lm_datamodules.errors import ConfigError, LMDataWarning, did_you_mean, nearest
+from lm_datamodules.errors import ConfigError
+from lm_datamodules.learning_rate.rates import Rates
+from lm_datamodules.learning_rate.saved import RATES_KEY, SavedRates
+from lm_datamodules.learning_rate.settings import ScheduleName, ScheduleSettings, ScheduleUnit, StageSchedules
 from lm_datamodules.trainer.callback import CurriculumCallback
-
-ScheduleName = Literal["cosine", "wsd"]
-
-_DECAY_FRACTION = 0.7
-
-
-def warmup_cosine(step: float, steps: float, warmup_fraction: float, floor: float) -> float:
-    """The fraction of the peak rate for `step` of `steps`: up in a line, then down a cosine to `floor`."""
-    warmup = warmup_fraction * steps
-    if step + 1 < warmup:
-        return (step + 1) / warmup
-    decayed = min(1.0, (step + 1 - warmup) / (steps - warmup)) if steps > 1 else 0.0
-    return floor + (1 - floor) * (1 + math.cos(math.pi * decayed)) / 2
-
-
-def warmup_stable_decay(step: float, warmup: float, decay: tuple[float, float], floor: float) -> float:
-    """Up in a line for `warmup` steps, level, then down a line to `floor` over the steps in `decay`."""
-    start, stop = decay
-    rising = (step + 1) / warmup if step + 1 < warmup else 1.0
-    decayed = min(1.0, max(0.0, (step + 1 - start) / (stop - start))) if stop > start else 0.0
-    return min(rising, 1 - (1 - floor) * decayed)
 
 
 class LearningRateSchedule(Callback):
@@ -42,11 +20,15 @@ class LearningRateSchedule(Callback):
         schedule: After the warm-up, cosine decays at once. wsd holds the peak, then decays in a line.
         warmup_fraction: The fraction of the schedule's steps that rises to the peak. With `decay_stage`,
             of the steps before that stage.
+        warmup_steps: The warm-up's length, in place of `warmup_fraction`.
         final_lr_fraction: The last step's rate, as a fraction of the peak.
         decay_fraction: The fraction of the steps over which wsd decays. 0.7, unless `decay_stage` is set.
         decay_stage: The name of the stage over which wsd decays.
         rewarm: Run the whole schedule, warm-up and decay, once in each stage.
         schedule_steps: The schedule's length. Unset, it is the curriculum's.
+        schedule_by: steps, or tokens for a run whose batch size changes.
+        stage_schedules: For a stage with a schedule of its own, any of these settings and a peak
+            `learning_rate`. That is the first parameter group's, and the others keep their proportions.
     """
 
     def __init__(
@@ -54,96 +36,87 @@ class LearningRateSchedule(Callback):
         schedule: ScheduleName = "cosine",
         *,
         warmup_fraction: float = 0.05,
+        warmup_steps: int | None = None,
         final_lr_fraction: float = 0.1,
         decay_fraction: float | None = None,
         decay_stage: str | None = None,
         rewarm: bool = False,
         schedule_steps: int | None = None,
+        schedule_by: ScheduleUnit = "steps",
+        stage_schedules: StageSchedules | None = None,
     ) -> None:
-        if schedule not in get_args(ScheduleName):
-            raise ConfigError(f"`schedule` must be cosine or wsd; got {schedule!r}.")
-        if not (0 <= warmup_fraction < 1 and 0 <= final_lr_fraction <= 1):
-            raise ConfigError("`warmup_fraction` must be in [0, 1), and `final_lr_fraction` in [0, 1].")
-        if schedule_steps is not None and (rewarm or schedule_steps < 1):
-            raise ConfigError("`schedule_steps` must be positive, and can't go with `rewarm`.")
-        if schedule != "wsd" and (decay_fraction, decay_stage) != (None, None):
-            raise ConfigError("`decay_fraction` and `decay_stage` need `schedule: wsd`.")
-        if decay_stage is not None and (rewarm or (decay_fraction, schedule_steps) != (None, None)):
-            raise ConfigError("`decay_stage` can't go with `decay_fraction`, `schedule_steps` or `rewarm`.")
-        if decay_fraction is not None and not 0 <= decay_fraction <= 1:
-            raise ConfigError(f"`decay_fraction` must be from 0 to 1; got {decay_fraction}.")
-        self.schedule, self.warmup_fraction, self.floor = schedule, warmup_fraction, final_lr_fraction
-        self.decay_fraction = _DECAY_FRACTION if decay_fraction is None else decay_fraction
-        self.decay_stage, self.rewarm, self.schedule_steps = decay_stage, rewarm, schedule_steps
+        self.settings = ScheduleSettings.from_arguments(locals())
+        self.rates: Rates | None = None  # During a fit, unless the module has a scheduler.
+        self._saved = SavedRates({})
         self._peaks: list[float] = []
 
-    def fraction(self, data: BaseDataModule) -> float:
-        """The coming step's rate, as a fraction of the peak. No decision makes it jump."""
-        at = data.progress
-        if self.decay_stage is not None:
-            return self._around_stage(data, self.decay_stage)
-        step, steps = (
-            (at.paced_stage_step, at.stage_steps) if self.rewarm else (at.paced_step, at.total_steps)
-        )
-        step, steps = (at.step, self.schedule_steps) if self.schedule_steps else (step, steps or 1)
-        if self.schedule == "cosine":
-            return warmup_cosine(step, steps, self.warmup_fraction, self.floor)
-        decay = (1 - self.decay_fraction) * steps, steps
-        return warmup_stable_decay(step, self.warmup_fraction * steps, decay, self.floor)
-
-    def _around_stage(self, data: BaseDataModule, name: str) -> float:
-        """Nothing before a decay stage depends on its length, so that one checkpoint can start several."""
-        at, run, names = data.progress, data._fit_run(), [stage.name for stage in data.stage_settings()]
-        earlier = [each for each in names[: names.index(name)] if each in run.schedule.by_stage]
-        start = (run.span_of(earlier[-1])[1] or 0) if earlier else 0
-        warmup = self.warmup_fraction * (
-            start - run.pace.gained(earlier, lambda each: run.span_of(each)[1] or 0)
-        )
-        rising = min(1.0, (at.step + 1) / warmup) if warmup else 1.0
-        if at.stage in earlier or name not in run.schedule.by_stage:
-            return rising
-        if at.stage == name:
-            left = 1 - min(1.0, (at.paced_stage_step + 1) / (at.stage_steps or 1))
-        else:  # A decay that was cut short goes on over the rest of the run.
-            left = run.pace.unfinished.get(name, 0) * (1 - (at.paced_step + 1) / (at.total_steps or 1))
-        return min(rising, self.floor + (1 - self.floor) * left)
-
-    def _check(self, data: BaseDataModule) -> None:
-        names = [stage.name for stage in data.stage_settings()]
-        if self.decay_stage is not None and self.decay_stage not in names:
-            raise ConfigError(
-                f"`decay_stage` is {self.decay_stage!r}, but the stages are {', '.join(names)}."
-                f"{did_you_mean(nearest(self.decay_stage, names))}"
-            )
-        if self.decay_stage not in (None, names[-1]) and not self.floor:
-            warnings.warn(
-                f"The rate is 0 after stage {self.decay_stage!r}, so the later stages learn nothing. Raise "
-                "`final_lr_fraction`, or make the last stage the `decay_stage`.",
-                LMDataWarning,
-                stacklevel=1,
-            )
-        if data.total_steps is None and self.schedule_steps is None:
-            raise ConfigError(
-                "The learning-rate schedule needs the run's length. Set the Trainer's `max_steps` or "
-                "`max_epochs`, the stage's `epochs`, or `schedule_steps`."
-            )
+    @classmethod
+    def schedule_in(cls, arguments: Mapping[str, Any]) -> tuple[ScheduleSettings, float | None] | None:
+        """For `plan`, which builds no callback: the settings, and the peak where they give it."""
+        return ScheduleSettings.from_arguments(arguments), None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._check(data_of(trainer))
         self._check_alone(trainer)
+        self.rates = None
         # The optimizers are built by now, and a checkpoint has yet to put its own rates in.
         self._peaks = [float(group["lr"]) for group in _groups(trainer)]
 
-    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.lr_scheduler_configs:  # As the learning-rate finder and weight averaging add.
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn == "fit":
+            self._saved = SavedRates.of(checkpoint)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._keep_state(trainer)
+        if self._saved.state is not None:
+            checkpoint[RATES_KEY] = self._saved.state
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        data = data_of(trainer)
+        if trainer.lr_scheduler_configs or not self._peaks:
             return
-        groups, fraction = _groups(trainer), self._scale(trainer)
+        run, step = data._fit_run(), data.progress.step
+        saved = self._saved.for_run(self.settings, run, step, self._saved_peak())
+        self.rates = Rates(self.settings, run, step, saved)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        if self.rates is None or trainer.lr_scheduler_configs:  # Weight averaging adds a scheduler.
+            return
+        at = data_of(trainer).progress
+        self.rates.follow(at.step)
+        rate = self.rates.at(at.stage, at.step)
+        groups = _groups(trainer)
         self._peaks += [float(group["lr"]) for group in groups[len(self._peaks) :]]  # Newly unfrozen layers.
+        scale = self._scale(trainer) if rate.peak is None else rate.peak / self._first_peak()
         for group, peak in zip(groups, self._peaks, strict=True):
-            group["lr"] = peak * fraction
+            group["lr"] = peak * (rate.fraction * scale)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._keep_state(trainer)  # For a second fit with this Trainer.
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._keep_state(trainer)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.rates = None
+
+    def _keep_state(self, trainer: Trainer) -> None:
+        if self.rates is not None:
+            self._saved = SavedRates(self.rates.state(data_of(trainer).progress.step))
+
+    def _first_peak(self) -> float:
+        if not self._peaks[0]:
+            raise ConfigError("`stage_schedules` scales the optimizer's rate, which is 0. Raise that.")
+        return self._peaks[0]
+
+    def _saved_peak(self) -> float:
+        return self._peaks[0]
 
     def _scale(self, trainer: Trainer) -> float:
-        return self.fraction(data_of(trainer))
+        return 1.0
 
     def _check_alone(self, trainer: Trainer) -> None:
         schedules = sum(isinstance(each, LearningRateSchedule) for each in trainer.callbacks)  # type: ignore[attr-defined]
@@ -157,20 +130,28 @@ class LearningRateSchedule(Callback):
 class ModuleSchedule(LearningRateSchedule):
     """The one that our modules add for themselves. It gives way to a subclass's scheduler."""
 
-    def attach(self, trainer: Trainer) -> None:
+    @classmethod
+    def attach(cls, trainer: Trainer, settings: ScheduleSettings) -> None:
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        own = next((each for each in callbacks if isinstance(each, cls)), None) or cls()
+        own.settings = settings
         # Ahead of the user's, so that a LearningRateMonitor sees the coming step's rate.
-        callbacks[:] = [each for each in callbacks if not isinstance(each, ModuleSchedule)]
-        callbacks.insert(int(any(isinstance(each, CurriculumCallback) for each in callbacks)), self)
+        callbacks[:] = [each for each in callbacks if each is not own]
+        callbacks.insert(int(any(isinstance(each, CurriculumCallback) for each in callbacks)), own)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
         self._first_rate = pl_module.hparams["learning_rate"]
 
+    def _saved_peak(self) -> float:
+        return self._peaks[0] * self._relative((self._saved.model or {}).get("learning_rate", 0))
+
     def _scale(self, trainer: Trainer) -> float:
         """The peaks follow a change of `learning_rate`, such as a LearningRateFinder callback makes."""
-        rate = trainer.lightning_module.hparams["learning_rate"]
-        return super()._scale(trainer) * (float(rate / self._first_rate) if self._first_rate else 1)
+        return self._relative(trainer.lightning_module.hparams["learning_rate"])
+
+    def _relative(self, rate: float) -> float:
+        return float(rate / self._first_rate) if self._first_rate else 1.0
 
     def _check_alone(self, trainer: Trainer) -> None:
         pass

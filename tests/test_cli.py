@@ -103,15 +103,15 @@ def test_the_saved_config_repeats_the_run_with_its_overrides(lightning):
 
 def test_a_checkpoint_does_not_override_the_command_line(lightning):
     lightning("fit", *RUN, "--trainer.max_steps=5")
-    (first,) = Path().rglob("*.ckpt")
+    (first,) = Path().rglob("epoch*.ckpt")
     lightning("fit", *RUN, "--ckpt_path", str(first), "--model.learning_rate=0")
-    (second,) = set(Path().rglob("*.ckpt")) - {first}
+    (second,) = set(Path().rglob("epoch*.ckpt")) - {first}
     before, after = (torch.load(path)["state_dict"]["gpt.embedding.weight"] for path in (first, second))
     assert torch.equal(before, after)
 
 
 def embedding(folder):
-    (path,) = Path(folder).rglob("*.ckpt")
+    (path,) = Path(folder).rglob("epoch*.ckpt")
     return torch.load(path)["state_dict"]["gpt.embedding.weight"]
 
 
@@ -134,7 +134,7 @@ def test_init_from_gives_way_to_slurms_checkpoint(lightning):
     lightning("fit", *RUN, "--trainer.default_root_dir=old", "--trainer.max_steps=2")
     lightning("fit", *RUN, "--trainer.default_root_dir=job", "--trainer.max_steps=7")
     saved = embedding("job")
-    next(Path("job").rglob("*.ckpt")).rename("hpc_ckpt_1.ckpt")
+    next(Path("job").rglob("epoch*.ckpt")).rename("hpc_ckpt_1.ckpt")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SLURM_NTASKS", "1")
         for name in ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"):

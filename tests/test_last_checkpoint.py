@@ -94,9 +94,11 @@ def test_one_that_cannot_resume_is_passed_over_with_a_warning(damage, cause):
 def test_slurms_file_is_taken_only_when_it_is_the_furthest(runs):
     saved(1, 6).rename("hpc_ckpt_1.ckpt")
     assert resumed_from() == 6
+    saved(2, 12).with_name("last.ckpt").unlink()  # The final weights, from which no step is left.
     assert resumed_from() == 12
     if runs == "stamped":
-        shutil.rmtree("lightning_logs/version_2")
+        for version in (2, 3):
+            shutil.rmtree(f"lightning_logs/version_{version}")
         saved(0, 10).rename("hpc_ckpt_1.ckpt")
         assert resumed_from() == 4
 

@@ -65,16 +65,16 @@ class DrawsAtStart(Callback):
 class Setup:
     """One combination of settings, and its uninterrupted run."""
 
-    def __init__(self, folder, data=(), callbacks=list, make=three_stages, **settings):
+    def __init__(self, folder, data=(), callbacks=list, make=three_stages, dropout=0.2, **settings):
         write_corpora(folder)
-        self.make = make
+        self.make, self.dropout = make, dropout
         self.folder, self.data, self.callbacks, self.settings = folder, dict(data), callbacks, settings
         self.saver = SaveEverywhere(folder)
         self.recorder, self.model, self.history = self.fit([self.saver])
 
     def fit(self, callbacks=(), checkpoint=None, **settings):
         # A resumed process has other random numbers, unless the checkpoint restores them.
-        model = tiny_gpt(seed=99 if checkpoint else 0, dropout=0.2)
+        model = tiny_gpt(seed=99 if checkpoint else 0, dropout=self.dropout)
         recorder, data = Recorder(), self.make(self.folder, **self.data)
         callbacks = [recorder, *self.callbacks(), *callbacks]
         self.last_trainer = trainer(self.folder, callbacks=callbacks, **self.settings | settings)
@@ -357,12 +357,12 @@ class TestChanges:
         assert [each.stage for each in data.history.stage_ends()] == ["a", "b", "c", "d"]
 
     @pytest.mark.parametrize(
-        ("key", "message"), [(None, "holds no data position"), ("format", "format 4, and this")]
+        ("key", "message"), [(None, "holds no data position"), ("format", "format 5, and this")]
     )
     def test_foreign_and_newer_checkpoints_are_refused(self, tmp_path, key, message):
         setup = Setup(tmp_path, max_steps=1)
         checkpoint = torch.load(setup.saver.paths[0], weights_only=True)
-        checkpoint["lm_datamodules"] = key and {key: 4}
+        checkpoint["lm_datamodules"] = key and {key: 5}
         torch.save(checkpoint, tmp_path / "edited.ckpt")
         with pytest.raises(LMDataError, match=message):
             setup.fit(checkpoint=tmp_path / "edited.ckpt")

@@ -28,6 +28,8 @@ def test_it_learns_the_same_and_resumes(tmp_path, kind):
     assert further["losses"] == pytest.approx(run_from_weights(tmp_path / "again", None)["losses"], abs=2e-3)
 
     saved = checkpoints_in(str(tmp_path / "whole"))
+    assert furthest(saved, "position").endswith("last.ckpt")
+    saved = [path for path in saved if "step=" in path]
     assert furthest(saved, "position").endswith("step=24.ckpt")
     if kind != "fsdp":
         with pytest.raises(LMDataError, match="it is in shards"):

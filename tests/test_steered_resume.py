@@ -110,3 +110,22 @@ def test_what_workers_have_fetched_ahead_is_dropped(tmp_path, start_method):
     setup.data["num_workers"] = 2
     assert setup.fit()[0].steps == setup.recorder.steps
     setup.check(setup.saver.paths[7])
+
+
+@pytest.mark.parametrize(
+    "validation",
+    [{"val_check_interval": 0.5}, {"val_check_interval": 2}, VALIDATION["across"]],
+    ids=["fraction", "count", "across epochs"],
+)
+def test_half_the_batch_size_with_accumulation_keeps_the_rows_and_the_validations(tmp_path, validation):
+    data = RULES | {"batch_size": 4, "every": {"drop_last": False}}
+    setup = Setup(tmp_path, data, dropout=0, **validation)  # Its masks would follow the batch size.
+    setup.data["batch_size"] = 2
+    interval = validation["val_check_interval"]
+    halved = {"accumulate_grad_batches": 2, "val_check_interval": interval * (2 if interval > 1 else 1)}
+    for path in setup.saver.paths[1:12:5]:
+        recorder, _, history = setup.fit(checkpoint=path, **halved)
+        assert recorder.steps.items() <= setup.recorder.steps.items()
+        assert [each.step for each in history.validations] == [
+            each.step for each in setup.history.validations
+        ]

@@ -7,12 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from lm_datamodules.analysis.leaks import find_leaks
 from lm_datamodules.analysis.overlap import documents_in_use, find_overlaps
 from lm_datamodules.analysis.plan_corpora import corpus_notes, planned_corpora, planned_windows
+from lm_datamodules.analysis.plan_rates import GivenSchedule, planned_rates
 from lm_datamodules.analysis.plan_result import (
     Plan,
     PlannedEpochs,
@@ -26,7 +28,7 @@ from lm_datamodules.base import BaseDataModule
 from lm_datamodules.batches.checks import shortfalls
 from lm_datamodules.batches.run import Run, checked_run
 from lm_datamodules.batches.run_settings import RunSettings
-from lm_datamodules.errors import LMDataWarning
+from lm_datamodules.errors import ConfigError, LMDataWarning
 from lm_datamodules.sampling.ramps import shares_at
 from lm_datamodules.settings import StageSettings
 
@@ -42,6 +44,7 @@ def plan(
     max_steps: int = -1,
     ckpt_path: str | os.PathLike[str] | None = None,
     leaks: bool = False,
+    model: Any = None,
 ) -> Plan:
     """What a Trainer with these settings will train on. Print the result, or call its `to_json()`.
 
@@ -58,19 +61,30 @@ def plan(
         max_steps: The Trainer's limit, or -1.
         ckpt_path: A checkpoint or a run's folder, whose stores, order and decisions are followed.
         leaks: Also search the training text for held-out text that is quoted or nearly copied.
+        model: One of `lm_models`' modules, or a LearningRateSchedule, to plan its learning rates too.
     """
     settings = RunSettings.from_arguments(
         devices, num_nodes, accumulate_grad_batches, limit_train_batches, max_epochs, max_steps
     )
-    return make_plan(data, settings, follow(data, settings, ckpt_path), leaks)
+    schedule = None
+    if model is not None:
+        if not hasattr(model, "schedule_in"):
+            raise ConfigError("`model` takes a GPTModule, a CausalLMModule or a LearningRateSchedule.")
+        schedule = model.schedule_in(model.hparams if hasattr(model, "hparams") else vars(model.settings))
+    return make_plan(data, settings, follow(data, settings, ckpt_path), leaks, schedule)
 
 
 def make_plan(
-    data: BaseDataModule, settings: RunSettings, followed: Followed | None = None, leaks: bool = False
+    data: BaseDataModule,
+    settings: RunSettings,
+    followed: Followed | None = None,
+    leaks: bool = False,
+    schedule: GivenSchedule | None = None,
 ) -> Plan:
     followed = followed or follow(data, settings, None)
     run = checked_run(followed.curriculum, settings)
     epochs = _merged(_epochs(run, settings)) if settings.limit_train_batches else []
+    rates = list(planned_rates(run, followed, schedule))
     overlaps, unchecked = find_overlaps(run.curriculum)
     for overlap in overlaps:
         warnings.warn(
@@ -109,6 +123,7 @@ def make_plan(
         decisions=list(run.curriculum.decisions),
         bounds=list(_bounds(run, followed, stages)),
         leaks=found,
+        rates=rates,
     )
 
 

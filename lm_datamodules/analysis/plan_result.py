@@ -80,6 +80,19 @@ class PlannedWarmup:
 
 
 @dataclass(frozen=True)
+class PlannedRate:
+    """The learning rate over a stage's steps to come. With `relative`, as fractions of the optimizer's."""
+
+    stage: str
+    first_step: int
+    steps: int
+    start: float
+    peak: float
+    end: float
+    relative: bool
+
+
+@dataclass(frozen=True)
 class PlannedBin:
     """Its documents' scores go from `lowest` to `highest`. `first_step` is None if no step gets to it."""
 
@@ -174,12 +187,19 @@ class Plan:
     decisions: list[Decision] = field(default_factory=list)
     bounds: list[str] = field(default_factory=list)
     leaks: list[Leak] | None = None
+    rates: list[PlannedRate] = field(default_factory=list)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
 
     def __str__(self) -> str:
-        parts = [self._epoch_table(), self._totals(), self._mix_table(), self._corpus_table()]
+        parts = [
+            self._epoch_table(),
+            self._totals(),
+            self._rate_table(),
+            self._mix_table(),
+            self._corpus_table(),
+        ]
         parts += [_order_table(each.name, each.order) for each in self.corpora if each.order]
         parts += [self._decision_table(), self._bound_lines()]
         parts += ["\n".join(f"Note: {one_line(note)}" for note in self.notes), self._overlap_lines()]
@@ -230,6 +250,20 @@ class Plan:
             )
             text += f"\n`{self.stopped_by}` ends the run.{whole}"
         return text
+
+    def _rate_table(self) -> str:
+        rows = [
+            [
+                each.stage,
+                _span(each.first_step, each.steps),
+                *(f"{rate:.3g}" + "x" * each.relative for rate in (each.start, each.peak, each.end)),
+            ]
+            for each in self.rates
+        ]
+        key = "The learning rate in each stage's first step, at its highest, and in its last step."
+        if any(each.relative for each in self.rates):
+            key += " x: times the optimizer's."
+        return _table(["stage", "steps", "start", "peak", "end"], rows, (0, 1), key) if rows else ""
 
     def _mix_table(self) -> str:
         rows = [

@@ -1,6 +1,5 @@
 """The `Run` that a Trainer would make, without building one: a Trainer needs its devices to be present."""
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,18 +13,18 @@ from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.errors import ConfigError, LMDataError
 from lm_datamodules.files.names import redact
 from lm_datamodules.history import History
+from lm_datamodules.learning_rate.saved import SavedRates
 from lm_datamodules.settings import StageSettings
 from lm_datamodules.trainer.checkpoints import CHECKPOINT_KEY, checkpoints_in, furthest, read_checkpoint
 from lm_datamodules.trainer.position import Position
 
-logger = logging.getLogger("lm_datamodules")
-
 
 class Followed(NamedTuple):
-    """A curriculum whose decisions are known up to `place`."""
+    """A curriculum whose decisions are known up to `place`, and its schedule's state there."""
 
     curriculum: OpenCurriculum
     place: RunPlace
+    rates: SavedRates = SavedRates(None)
 
     def undecided(self, run: Run) -> Iterator[tuple[StageSettings, int]]:
         """The stages whose own rules may still act, each with the first step that they could change."""
@@ -46,11 +45,12 @@ def follow(data: BaseDataModule, settings: RunSettings, ckpt_path: str | os.Path
         )
     if (found := furthest(checkpoints_in(os.fspath(ckpt_path)), "position")) is None:
         raise ConfigError(f"There is no checkpoint at {redact(os.fspath(ckpt_path))}.")
-    saved, curriculum = read_checkpoint(found)[CHECKPOINT_KEY], _checked(data).open_for(found)
+    checkpoint = read_checkpoint(found)
+    saved = checkpoint[CHECKPOINT_KEY]
+    curriculum = _checked(data).open_for(found)
     at, tokens = Position(**saved["position"]), History.from_dict(saved["history"]).tokens
     accepted = resume(curriculum, saved["identity"], at.place, settings, step=at.step, tokens=tokens)
-    logger.info("Following the order of %s", redact(found))
-    return Followed(curriculum, accepted or at.place)
+    return Followed(curriculum, accepted or at.place, SavedRates.of(checkpoint))
 
 
 def open_run(data: BaseDataModule, settings: RunSettings) -> Run:

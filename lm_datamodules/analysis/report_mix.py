@@ -16,6 +16,7 @@ _FILLS = ("#77AADD", "#EE8866", "#44BB99", "#EEDD88", "#FFAABB", "#99DDFF", "#BB
 MARKS = {
     "set_mix": ("|", "new mix"),
     "end_stage": ("v", "early end"),
+    "cool_down": ("v", "early end"),
     "end_epoch": ("v", "early end"),
     "skip": (">", "skip"),
     "accept_changes": ("P", "new settings"),

@@ -192,18 +192,18 @@ def _find_runs(paths: list[Path]) -> list[tuple[Path, list[Path]]]:
     """Each run's folder, and its history files from the oldest version to the newest."""
     runs = []
     for path in paths:
-        versions: dict[tuple[Path, bool], list[tuple[int, Path]]] = defaultdict(list)
+        versions: dict[Path, list[tuple[int, Path]]] = defaultdict(list)
         for file in sorted(_history_files(path)) if path.is_dir() else [path]:
             if version := _VERSION.fullmatch(file.parent.name):
-                versions[file.parent.parent, True].append((int(version[1]), file))
-            else:
-                versions[file.parent, False].append((0, file))
+                versions[file.parent.parent].append((int(version[1]), file))
+            else:  # Later runs in the same folder have gone to versions inside it.
+                versions[file.parent].append((-1, file))
         if not versions:
             raise ConfigError(
                 f"{one_line(path)} holds no {HISTORY_FILE}. Training writes it into the Trainer's log "
                 "folder after each validation: give that folder, or one above it."
             )
-        for (folder, _), files in versions.items():
+        for folder, files in versions.items():
             home = path if path.is_dir() and len(versions) == 1 else folder
             runs.append((home, [file for _, file in sorted(files)]))
     return runs

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 
 from lm_datamodules.batches.gather import Gather
 from lm_datamodules.batches.windows import Windows
+from lm_datamodules.documents import IGNORED
 from lm_datamodules.ragged import Ints, ranges
 from lm_datamodules.sampling.batching import EvaluationBatching, TrainingBatching
 from lm_datamodules.settings import BatchFormat
@@ -60,6 +61,15 @@ class Batches(Dataset[Batch]):
         vars(self).update(vars(other), _blocks={}, _singly=_SINGLY)
 
     def __getitem__(self, index: int) -> Batch:
+        batch = self._arrays(index)
+        if self.batch_format == "tuple":
+            return torch.from_numpy(batch["input_ids"]), torch.from_numpy(batch["labels"])
+        return {key: torch.from_numpy(values) for key, values in batch.items()}
+
+    def targets_in(self, index: int) -> int:
+        return int(count_targets(self._arrays(index)["labels"], self.batch_format))
+
+    def _arrays(self, index: int) -> dict[str, Ints]:
         if not self.batching.start <= index < self.batching.length:
             raise IndexError(index)
         if self._singly:
@@ -80,9 +90,7 @@ class Batches(Dataset[Batch]):
         if self.corpus_ids is not None:
             numbers = block.numbers[within]
             batch["corpus_ids"] = self.corpus_ids[numbers].repeat(len(batch["labels"]) // len(numbers))
-        if self.batch_format == "tuple":
-            return torch.from_numpy(batch["input_ids"]), torch.from_numpy(batch["labels"])
-        return {key: torch.from_numpy(values) for key, values in batch.items()}
+        return batch
 
     def _advance_to(self, number: int) -> None:
         """Hold this block and the next, so that the next one's pages are on their way in good time."""
@@ -102,6 +110,11 @@ class Batches(Dataset[Batch]):
         block = Gather(self.windows, numbers, places, rows, (len(batches), size), self.batch_format)
         block.read_ahead()
         return block
+
+
+def count_targets(labels: Any, batch_format: str) -> Any:
+    """In an array or a tensor. Nothing predicts the first of a row's unshifted labels."""
+    return (labels[..., int(batch_format == "hf") :] != IGNORED).sum()
 
 
 def _cut(batch: dict[str, Ints], length: int) -> dict[str, Ints]:

@@ -1,5 +1,9 @@
 """DataLoaders whose items are whole batches, already sliced for this rank."""
 
+import multiprocessing
+import os
+import signal
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -61,6 +65,22 @@ def _only(items: Any) -> Any:
     return items[0] if isinstance(items, list) else items
 
 
+def _leave_signals_to_the_parent(worker: int) -> None:
+    """Ctrl-C and SLURM signal every process. A worker's death would fail the run before it could save."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = multiprocessing.parent_process()
+    if parent is None or not hasattr(signal, "sigwaitinfo"):  # macOS doesn't say who sent a signal.
+        return
+
+    def wait_for_the_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=wait_for_the_parent, daemon=True).start()
+
+
 class Loader(DataLoader[Batch]):
     """`Trainer.predict` builds it again, with samplers in `rebuilt` that would give the same order."""
 
@@ -74,6 +94,7 @@ class Loader(DataLoader[Batch]):
             sampler=_InOrder(batches),
             collate_fn=_only,
             num_workers=num_workers,
+            worker_init_fn=_leave_signals_to_the_parent,
             pin_memory=pin_memory,
             generator=torch.Generator(),  # Or each iter() would draw from the global generator.
         )

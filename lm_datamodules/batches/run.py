@@ -69,13 +69,30 @@ class Run:
             distinct = max(len(schedule.epochs), (max(self.settings.accumulation) + 1) * schedule.endless)
             steps = (self.batching(index).steps for index in range(distinct))
             self._counted = schedule, list(accumulate(steps, initial=0))
+            self._token_starts: list[int] = []
         return self._counted[1]
 
     def batching(self, epoch: int, first_row: int = 0) -> TrainingBatching:
         return self.curriculum.batching(self.schedule[epoch], self.settings, first_row)
 
     def steps_before(self, epoch: int) -> int:
-        starts = self._starts
+        return self._total_before(self._starts, epoch)
+
+    def tokens_before(self, step: int) -> int:
+        """The tokens of the first so many steps."""
+        counted = len(self._starts) - 1
+        if not self._token_starts:
+            self._token_starts = list(accumulate(map(self._tokens_in, range(counted)), initial=0))
+        epoch = self.epoch_of(step)
+        within = self._tokens_in(epoch, step - self.steps_before(epoch))
+        return self._total_before(self._token_starts, epoch) + within
+
+    def _tokens_in(self, epoch: int, steps: int | None = None) -> int:
+        batching = self.batching(epoch)
+        batches = batching.stop if steps is None else min(batching.stop, steps * batching.accumulation)
+        return batching.row_at(batches) * self.schedule[epoch].seq_len
+
+    def _total_before(self, starts: list[int], epoch: int) -> int:
         if (beyond := epoch + 1 - len(starts)) <= 0 or not self.schedule.endless:
             return starts[min(epoch, len(starts) - 1)]
         return starts[-1] + beyond * (starts[-1] - starts[-2])

@@ -51,6 +51,23 @@ class Steering:
         if self._is_open(place, "end_stage"):
             self._decide("end_stage", self.latest(place), **about)
 
+    def cool_down(self, place: RunPlace, steps: int, **about: Any) -> None:
+        """End the stage after so many more steps, unless it ends by then anyway."""
+        if not self._is_open(place, "end_on_plateau"):
+            return
+        place = self.latest(place)
+        index, row, done = place
+        while True:
+            batching = self.run.batching(index, row)
+            left = 0 if done else batching.steps_left
+            if steps >= left and self.run.schedule[index].ends_stage:
+                return
+            if steps <= left:
+                break
+            steps, index, row, done = steps - left, index + 1, 0, False
+        stop = min(batching.stop, batching.start + steps * batching.accumulation)
+        self._decide("cool_down", place, until=[index, batching.row_at(stop)], **about)
+
     def end_epoch(self, place: RunPlace, **about: Any) -> None:
         if not place.epoch_done:
             self._decide("end_epoch", self.latest(place), **about)
@@ -60,7 +77,7 @@ class Steering:
         run, (index, row, done) = self.run, self.latest(place)
         while steps and index in run.schedule:
             batching = run.batching(index, row)
-            left = 0 if done else -(-(batching.stop - batching.start) // batching.accumulation)
+            left = 0 if done else batching.steps_left
             if left:
                 rows = steps * batching.step_rows if steps < left else batching.rows - row
                 self._decide("skip", RunPlace(index, row, False), rows=rows, **about)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import ActionConfigFile, ArgumentParser, Namespace, get_loader, set_dumper
+from jsonargparse import ActionConfigFile, ArgumentParser, Namespace, _typehints, get_loader, set_dumper
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 import lm_datamodules
@@ -19,11 +19,13 @@ from lm_datamodules.cli.help import help_topic, show_help
 from lm_datamodules.cli.mistakes import explain, no_such_setting, shortened
 from lm_datamodules.cli.places import ConfigPlace, as_plain
 from lm_datamodules.cli.schema import SECTIONS
+from lm_datamodules.cli.secrets import with_secrets
 from lm_datamodules.errors import ConfigError, did_you_mean, nearest
 from lm_datamodules.files.names import nearest_file
 
-# `--data.LIST.NAME.SETTING` overrides one entry of these lists.
-_NAMED_OPTIONS = ("--data.stages.", "--data.corpora.")
+# With NAME.SETTING after them, these override one entry. The parser would replace all its settings.
+_SCHEDULE_OPTIONS = ("--model.stage_schedules.", "--model.init_args.stage_schedules.")
+_NAMED_OPTIONS = ("--data.stages.", "--data.corpora.", *_SCHEDULE_OPTIONS)
 # Without a `class_path`, `model` and `data` hold these classes' settings. They are arguments and not the
 # parser's defaults, because a default class would pass its own defaults on to the class that replaces it.
 _DEFAULT_CLASSES = [f"--{part}={SECTIONS[part].class_path}" for part in ("model", "data")]
@@ -42,12 +44,52 @@ def dump_yaml(config: Any) -> str:
     return yaml.dump(config, Dumper=_QuotingDumper, allow_unicode=True, sort_keys=False)
 
 
+def _ints_first(*arguments: Any, **options: Any) -> list[Any]:
+    """The order in which the parser tries a union's types. As a float, 1 batch would become 100% of them.
+
+    `typing` caches unions regardless of order, so whichever package is imported first decides theirs.
+    """
+    types = list(_in_given_order(*arguments, **options))
+    if int in types and float in types[: types.index(int)]:
+        types.remove(int)
+        types.insert(types.index(float), int)
+    return types
+
+
 set_dumper("yaml", dump_yaml)
+_in_given_order = _typehints.sort_subtypes_for_union
+_typehints.sort_subtypes_for_union = _ints_first
 
 
 def add_model_and_data(parser: ArgumentParser) -> None:
     parser.add_subclass_arguments(LightningModule, "model", fail_untyped=False)
     parser.add_subclass_arguments(LightningDataModule, "data", fail_untyped=False)
+
+
+def add_run_options(parser: ArgumentParser, command: str) -> None:
+    """Ours beside LightningCLI's. A command passes over those of others, so that it reads a fit's config."""
+
+    def add(option: str, hint: Any, default: Any, text: str, commands: Sequence[str] = ("fit",)) -> None:
+        parser.add_argument(
+            option, type=hint, default=default, help=text if command in commands else SUPPRESS
+        )
+
+    add(
+        "--init_from",
+        str | None,
+        None,
+        "Take only the weights of this .ckpt file, or of the last in a run's folder. A checkpoint that "
+        "--ckpt_path finds comes first.",
+        ("fit", "validate", "test"),
+    )
+    add(
+        "--skip_steps",
+        int | None,
+        None,
+        "Pass over the batches of so many steps after the .ckpt file that --ckpt_path names.",
+    )
+    add("--checkpoint_minutes", float, 30.0, "Save last.ckpt this often. 0 turns that off.")
+    add("--stage_checkpoints", bool, True, "Keep a checkpoint of each stage's end, as stage-NAME.ckpt.")
 
 
 def config_parser(command: str, description: str) -> ArgumentParser:
@@ -56,8 +98,9 @@ def config_parser(command: str, description: str) -> ArgumentParser:
     parser.add_argument(
         "-c", "--config", action=ActionConfigFile, help="A YAML file, or a shipped config's name."
     )
-    for ignored in ("seed_everything", "ckpt_path", "weights_only", "init_from", "skip_steps"):
+    for ignored in ("seed_everything", "ckpt_path", "weights_only"):
         parser.add_argument(f"--{ignored}", type=Any, help=SUPPRESS)
+    add_run_options(parser, command)
     parser.add_class_arguments(Trainer, "trainer", fail_untyped=False, instantiate=False, sub_configs=True)
     add_model_and_data(parser)
     return parser
@@ -102,21 +145,26 @@ def parse(parser: ArgumentParser, args: Sequence[str], subparser: ArgumentParser
     with _explaining(own, plain):
         config = parser.parse_args([*command, *(arg for arg in plain if arg not in printing)])
     if not overrides:
-        return config
-    data, steps = as_plain(config[f"{prefix}data"]), []
+        return with_secrets(config)
+    parts = dict.fromkeys(option[2:].partition(".")[0] for option, _ in overrides)
+    edited = {part: as_plain(config[prefix + part]) for part in parts}
+    steps = []
     for option, value in overrides:
-        _override(data, option, value)
-        steps.append((option, {"data": deepcopy(data)}))
-    # Emptied first, or the parser would merge the old stages into the new.
-    config[f"{prefix}data"] = None
-    update = {command[0]: {"data": data}} if command else {"data": data}
+        if option.startswith(_SCHEDULE_OPTIONS):
+            _override_schedule(edited["model"], option, value)
+        else:
+            _override(edited["data"], option, value)
+        steps.append((option, deepcopy(edited)))
+    for part in parts:  # Emptied first, or the parser would merge the old stages into the new.
+        config[prefix + part] = None
+    update = {command[0]: edited} if command else edited
     with _explaining(own, [], steps):
         config = parser.parse_object(update, config)
     if printing:
         dumped = get_loader("yaml")(parser.dump(config, skip_none=False))
         print(dump_yaml(dumped[command[0]] if command else dumped), end="")
         raise SystemExit(0)
-    return config
+    return with_secrets(config)
 
 
 @contextmanager
@@ -146,6 +194,8 @@ def _shipped() -> dict[str, Path]:
 
 
 def _find_config(given: str) -> str:
+    if "\n" in given:  # The YAML itself, which then needs no file that would hold its credentials.
+        return given
     if Path(given).exists() and not Path(given).is_dir():
         return given
     shipped = _shipped()
@@ -155,6 +205,15 @@ def _find_config(given: str) -> str:
     raise ConfigError(
         f"There is no config file {given!r}.{meant} The shipped configs are {', '.join(shipped)}."
     )
+
+
+def _override_schedule(model: dict[str, Any], option: str, text: str | None) -> None:
+    name, _, setting = option.partition("stage_schedules.")[2].partition(".")
+    if not setting or text is None:
+        raise ConfigError(f"Can't apply {option}. Write --model.stage_schedules.NAME.SETTING VALUE.")
+    settings = model.setdefault("init_args", {})
+    stages = settings["stage_schedules"] = settings.get("stage_schedules") or {}
+    stages[name] = {**stages.get(name, {}), setting: get_loader("yaml")(text)}
 
 
 def _override(data: dict[str, Any], option: str, text: str | None) -> None:

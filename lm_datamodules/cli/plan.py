@@ -15,11 +15,13 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lm_datamodules.analysis.plan import make_plan
+from lm_datamodules.analysis.plan_rates import GivenSchedule
 from lm_datamodules.analysis.plan_run import Followed, follow
 from lm_datamodules.base import BaseDataModule
 from lm_datamodules.batches.run_settings import RunSettings, batch_limit
 from lm_datamodules.cli import COMMANDS
 from lm_datamodules.cli.config import config_parser, load_data
+from lm_datamodules.cli.places import as_plain
 from lm_datamodules.errors import ConfigError, LMDataWarning, ResumeError
 from lm_datamodules.files.names import redact
 from lm_datamodules.trainer.settings import accumulation_of
@@ -37,7 +39,8 @@ def main(args: list[str]) -> None:
     )
     data, settings, config = load_run(parser, args)
     with redirect_stdout(sys.stderr):  # A user's source or filter may print.
-        plan = make_plan(data, settings, follow_checkpoint(data, settings, config), config.leaks)
+        schedule = _schedule_in(config)
+        plan = make_plan(data, settings, follow_checkpoint(data, settings, config), config.leaks, schedule)
     show(plan.to_json() if config.json else str(plan))
 
 
@@ -77,6 +80,16 @@ def show(text: str) -> None:
     """Print, with escapes for the characters that the terminal's encoding lacks."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _schedule_in(config: Namespace) -> GivenSchedule | None:
+    """That of the model or of a callback. Their classes read it, since this library doesn't import them."""
+    callbacks = config.trainer.callbacks
+    for entry in (config.model, *(callbacks if isinstance(callbacks, list) else [callbacks])):
+        if isinstance(entry, Namespace) and hasattr(kind := resolve_name(entry.class_path), "schedule_in"):
+            schedule: GivenSchedule | None = kind.schedule_in(as_plain(entry.get("init_args", {})))
+            return schedule
+    return None
 
 
 def _read_trainer(trainer: Namespace, devices: int | None, epochs: int | None) -> RunSettings:

@@ -2,33 +2,33 @@
 
 import logging
 import warnings
-from argparse import SUPPRESS
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import fsspec
+import lightning
+from jsonargparse import get_loader
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
 from lm_datamodules.base import BaseDataModule
 from lm_datamodules.cli.building import REFUSALS, naming_constructors, refused
-from lm_datamodules.cli.config import add_model_and_data, parse
+from lm_datamodules.cli.config import add_model_and_data, add_run_options, dump_yaml, parse
 from lm_datamodules.cli.places import ConfigPlace
+from lm_datamodules.cli.secrets import without_secrets
 from lm_datamodules.errors import ConfigError, LMDataWarning, did_you_mean
 from lm_datamodules.files.names import is_url, nearest_file, redact
 from lm_datamodules.history import History
 from lm_datamodules.terminal import format_table
-from lm_datamodules.trainer.checkpoints import Need, checkpoints_in, furthest, is_damaged
+from lm_datamodules.trainer.autosave import Autosave
+from lm_datamodules.trainer.callback import CurriculumCallback
+from lm_datamodules.trainer.checkpoints import Need, checkpoints_in, checkpoints_of, furthest, is_damaged
+from lm_datamodules.trainer.folders import free_name
 from lm_datamodules.trainer.init_from import InitFrom
 from lm_datamodules.trainer.internals import start_afresh
-from lm_datamodules.values import check_count
-
-_INIT_FROM = (
-    "Start a new run from the weights of this .ckpt file, or of the last in a run's folder. A checkpoint "
-    "that --ckpt_path finds comes first."
-)
-_SKIP_STEPS = "Pass over the batches of so many steps after the .ckpt file that --ckpt_path names."
+from lm_datamodules.values import check_count, is_number
 
 
 def main(args: list[str]) -> None:
@@ -37,7 +37,7 @@ def main(args: list[str]) -> None:
         args=args,
         seed_everything_default=0,
         trainer_defaults={"callbacks": [_LossTable()]},
-        save_config_kwargs={"overwrite": True},
+        save_config_callback=_SaveConfig,
         parser_kwargs={"prog": "lightning", "exit_on_error": False},
         # Its checkpoints would name the parser in their hyperparameters, and need it to load.
         load_from_checkpoint_support=False,
@@ -58,13 +58,7 @@ class _CLI(LightningCLI):
         self, klass: type, subcommand: str, **kwargs: Any
     ) -> LightningArgumentParser:
         parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
-        # The other commands pass over these, so that they can read a fit's config.
-        parser.add_argument(
-            "--init_from", type=str | None, help=_INIT_FROM if subcommand == "fit" else SUPPRESS
-        )
-        parser.add_argument(
-            "--skip_steps", type=int | None, help=_SKIP_STEPS if subcommand == "fit" else SUPPRESS
-        )
+        add_run_options(parser, subcommand)
         return parser
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
@@ -89,10 +83,12 @@ class _CLI(LightningCLI):
         given = arguments.get("ckpt_path")
         if subcommand == "fit" and (steps := self.config["fit"].get("skip_steps")):
             self._skip(steps, given)
+        if subcommand == "fit":
+            self._save_by_itself()
         if given is None and subcommand != "fit":
-            warnings.warn("No --ckpt_path is given, so the model is scored as built.", LMDataWarning, 1)
+            arguments["ckpt_path"] = self._weights_to_score(subcommand, arguments)
         elif str(given) == "last":
-            arguments["ckpt_path"] = self._last_of(self._own_checkpoints(), subcommand, arguments)
+            arguments["ckpt_path"] = self._last_of(checkpoints_of(self.trainer), subcommand, arguments)
             if arguments["ckpt_path"] is None:
                 self._go_on_without_checkpoint(subcommand)
         elif given not in (None, "hpc") and not is_url(str(given)):
@@ -100,6 +96,28 @@ class _CLI(LightningCLI):
         if subcommand == "fit" and (source := self.config["fit"].get("init_from")) is not None:
             self._start_from(source, arguments)
         return arguments
+
+    def _save_by_itself(self) -> None:
+        minutes = self.config["fit"]["checkpoint_minutes"]
+        if not (is_number(minutes) and minutes >= 0):
+            raise ConfigError(f"`checkpoint_minutes` must be a number of 0 or more; got {minutes!r}.")
+        if isinstance(self.datamodule, BaseDataModule):
+            Autosave.add_to(self.trainer, minutes, self.config["fit"]["stage_checkpoints"])
+
+    def _weights_to_score(self, subcommand: str, arguments: dict[str, Any]) -> str | None:
+        """Without a --ckpt_path."""
+        if (source := self.config[subcommand].get("init_from")) is not None:
+            path = InitFrom(source, arguments.get("weights_only") is not False).path
+            if self.trainer.is_global_zero:
+                logging.getLogger("lm_datamodules").info("Scoring the weights of %s", redact(path))
+            return path
+        if getattr(self.model, "starts_untrained", False):
+            raise ConfigError(
+                f"`{subcommand}` would score random weights. Give --ckpt_path or --init_from a .ckpt file or "
+                "a run's folder, or use --ckpt_path last."
+            )
+        warnings.warn("No --ckpt_path is given, so the model is scored as built.", LMDataWarning, 1)
+        return None
 
     def _skip(self, steps: int, given: object) -> None:
         check_count("skip_steps", steps)
@@ -143,20 +161,6 @@ class _CLI(LightningCLI):
     def _loads_shards(self) -> bool:
         return isinstance(self.trainer.strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy)
 
-    def _own_checkpoints(self) -> list[str]:
-        """Lightning looks only in this run's own version folder, which is new and so empty."""
-        trainer, logger = self.trainer, self.trainer.logger
-        versions = "" if logger is None else f"{logger.name}/*/" if logger.name else "*/"
-        root = str((logger and logger.save_dir) or trainer.default_root_dir)
-        places = [(trainer.default_root_dir, "hpc_ckpt_*.ckpt")]
-        savers: list[object] = [*trainer.checkpoint_callbacks] or [None]
-        for callback in savers:
-            # A / in `filename` makes folders. A `dirpath` may otherwise have other runs below it.
-            names = "**/*.ckpt" if "/" in (getattr(callback, "filename", None) or "") else "*.ckpt"
-            folder = getattr(callback, "dirpath", None)
-            places.append((str(folder), names) if folder else (root, f"{versions}checkpoints/{names}"))
-        return [path for place in places for path in checkpoints_in(*place)]
-
     def _last_of(self, paths: list[str], subcommand: str, arguments: dict[str, Any]) -> str | None:
         resuming: Need = "position" if isinstance(self.datamodule, BaseDataModule) else "resume"
         return furthest(
@@ -175,6 +179,22 @@ class _CLI(LightningCLI):
         start_afresh(self.trainer)
         if self.trainer.is_global_zero:
             warnings.warn(f"{missing}, so the run starts afresh.", LMDataWarning, stacklevel=1)
+
+
+class _SaveConfig(SaveConfigCallback):
+    """Without credentials, and beside any config that the folder already has."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        folder = trainer.log_dir  # A broadcast, so every rank must ask.
+        if isinstance(trainer.datamodule, BaseDataModule):  # type: ignore[attr-defined]
+            folders = CurriculumCallback.in_trainer(trainer).folders
+            folder = folders.records if folders else None
+        if self.already_saved or not (folder and trainer.is_global_zero):
+            return
+        config, _ = without_secrets(get_loader("yaml")(self.parser.dump(self.config, skip_none=False)))
+        with fsspec.open(free_name(folder, "config", ".yaml"), "w", encoding="utf-8") as file:
+            file.write(f"# lightning.pytorch=={lightning.__version__}\n{dump_yaml(config)}")
+        self.already_saved = True
 
 
 class _Skip(Callback):

@@ -62,6 +62,10 @@ class TrainingBatching:
     def steps(self) -> int:
         return _ceil_div(self.stop, self.accumulation)
 
+    @property
+    def steps_left(self) -> int:
+        return _ceil_div(self.stop - self.start, self.accumulation)
+
     def row_at(self, batch: int) -> int:
         """The first row of global batch `batch`, which is also the count of rows behind it."""
         return min(self.rows, self.first_row + max(0, batch - self._behind) * self.global_batch)

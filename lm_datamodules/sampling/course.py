@@ -31,7 +31,8 @@ class Course:
         capped: The corpora whose shares a cap holds down.
         repeats: Whether the last epoch repeats for ever. No decision is then in that one.
         is_remixed: Whether a decision has set its shares.
-        ended: Whether a decision has ended the stage.
+        ended: Whether a decision has set the stage's end.
+        cools_down: Whether that end came some steps after the decision, for the learning rate to fall.
     """
 
     stage: StageSettings
@@ -44,6 +45,7 @@ class Course:
     since: int = 0
     is_remixed: bool = False
     ended: bool = False
+    cools_down: bool = False
 
     def caps_after(self, epochs: int | None = None) -> Caps:
         caps = self.caps.copy()
@@ -58,7 +60,8 @@ class Course:
 
     def after(self, decision: Decision, extent_of: ExtentOf, planned: "Course | None" = None) -> "Course":
         """`planned` is the stage as its new settings would run it from the start, for `accept_changes`."""
-        at, epochs = decision.epoch - self.epochs[0].index, list(self.epochs)
+        index, row = decision.until or (decision.epoch, decision.row)
+        at, epochs = index - self.epochs[0].index, list(self.epochs)
         epochs += epochs[-1:] * (at + 2 - len(epochs)) * self.repeats
         course = self._with(epochs) if len(epochs) > len(self.epochs) else self
         epoch, epochs = course.epochs[at], list(course.epochs)
@@ -71,8 +74,10 @@ class Course:
         if decision.kind == "skip":
             epochs[at] = replace(epoch, gaps=epoch.gaps.added(decision.row, decision.rows))
             return course._with(epochs)
-        epochs[at] = _cut(epoch, decision.row)
-        if decision.kind == "end_stage":
+        epochs[at] = _cut(epoch, row)
+        if decision.kind == "cool_down":  # A ramp is no longer cut into slices that the config gives.
+            course = replace(course, cools_down=True, is_remixed=self.is_remixed or self.stage.is_ramped)
+        if decision.kind != "end_epoch":
             epochs[at + 1 :] = [] if self.repeats else [_cut(each, 0) for each in epochs[at + 1 :]]
             course = replace(course, repeats=False, ended=True)
         return course._with(epochs)
@@ -83,7 +88,8 @@ class Course:
         course = replace(self, stage=new, owed=planned.owed, repeats=planned.repeats and not self.ended)
         epochs = [replace(each, stage=new) for each in self.epochs[: at + 1]]
         if self.ended:
-            return course._with([*epochs, *(_cut(each, 0) for each in fresh[at + 1 :])])
+            epochs += [replace(each, stage=new) for each in self.epochs[at + 1 :] if each.rows]  # Cooling.
+            return course._with([*epochs, *(_cut(each, 0) for each in fresh[len(epochs) :])])
         if new.weights != old.weights or self.mixing is old:
             course = replace(course, mixing=new, since=0)
         start, size = int(epoch.gaps.laid(row)), fresh[at].segments.rows

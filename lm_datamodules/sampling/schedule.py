@@ -98,7 +98,7 @@ class Schedule:
         """Each corpus's share at a row that no decision lies beyond."""
         epoch = self[index]
         course = self.courses[epoch.stage.name]
-        if not course.capped:
+        if not (course.capped or course.cools_down):
             return course.shares_at(epoch, row)
         return dict(zip(epoch.drawn, epoch.segments.shares_at(epoch.gaps.laid(row)), strict=True))
 

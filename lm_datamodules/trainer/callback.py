@@ -13,30 +13,33 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
 from lm_datamodules.batches.identity import Identity, identity_of
 from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.batches.resuming import resume
-from lm_datamodules.batches.run import checked_run
+from lm_datamodules.batches.run import Progress, checked_run
 from lm_datamodules.batches.sets import validation_sets
-from lm_datamodules.errors import ResumeError
+from lm_datamodules.decisions import LATEST_FORMAT, format_for
+from lm_datamodules.errors import ConfigError, ResumeError
 from lm_datamodules.files.names import is_url
 from lm_datamodules.history import History
 from lm_datamodules.metrics import CurriculumMetrics
 from lm_datamodules.trainer import internals
+from lm_datamodules.trainer.atomic import save_atomically
 from lm_datamodules.trainer.checkpoints import CHECKPOINT_KEY as CHECKPOINT_KEY
 from lm_datamodules.trainer.chronicle import Baselines, Chronicle
+from lm_datamodules.trainer.folders import RunFolders
 from lm_datamodules.trainer.generators import Generators
 from lm_datamodules.trainer.pilot import Pilot
 from lm_datamodules.trainer.position import Cursor, Position
 from lm_datamodules.trainer.ranks import all_failed_alike
-from lm_datamodules.trainer.settings import check_accumulation, scheduler_in, settings_of
-
-CHECKPOINT_FORMAT = 3  # A run with no decision is written as 2, which has all that it needs.
+from lm_datamodules.trainer.settings import check_accumulation, rates_of, scheduler_in, settings_of
+from lm_datamodules.trainer.step_loss import StepLoss
 
 logger = logging.getLogger("lm_datamodules")
 
@@ -45,11 +48,14 @@ class CurriculumCallback(Callback):
     curriculum: OpenCurriculum
     cursor: Cursor  # From the first fit on.
     pilot: Pilot
+    step_loss: StepLoss
 
     def __init__(self) -> None:
         self.chronicle, self._generators = Chronicle(History()), Generators()
         self._epoch_limit = internals.EpochLimit()
-        self._control: internals.LoopControl | None = None
+        self.control: internals.LoopControl | None = None
+        self.folders: RunFolders | None = None  # Of the present call of the Trainer.
+        self._fit_folders: list[str] = []
         self._folder: Path | None = None
         self._restoring = False  # From the start of a fit until all of its checkpoint is in place.
         self._to_resume: Identity | None = None  # What the run had seen, where this fit goes on from it.
@@ -68,6 +74,10 @@ class CurriculumCallback(Callback):
         internals.complete_timed_validation(trainer)
         return own
 
+    @classmethod
+    def in_trainer(cls, trainer: Trainer) -> "CurriculumCallback":
+        return next(each for each in trainer.callbacks if isinstance(each, cls))  # type: ignore[attr-defined]
+
     def begin_fit(self, trainer: Trainer, epochs: int | None) -> None:
         """Plan the run, and have the Trainer reload its loaders each epoch and stop after `epochs`."""
         self._restoring = True
@@ -78,6 +88,7 @@ class CurriculumCallback(Callback):
             self._to_resume = identity_of(self.cursor.run.curriculum, position.epochs_begun)
         self.cursor, self._scored, self._started = Cursor(run, position), None, time.time()
         self.pilot = Pilot(trainer, self.cursor, self.chronicle, self._generators)
+        self.step_loss = StepLoss(trainer, self.cursor)
         self._epoch_limit.lower(trainer, epochs)
         trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
@@ -95,12 +106,15 @@ class CurriculumCallback(Callback):
     @property
     def stopped_together(self) -> bool:
         """Whether SIGTERM stopped every rank before the same batch."""
-        return self._control is not None and self._control.stopped_together
+        return self.control is not None and self.control.stopped_together
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        folder = trainer.log_dir  # A broadcast, so every rank must ask.
-        writes = trainer.is_global_zero and stage == TrainerFn.FITTING and not trainer.fast_dev_run  # type: ignore[attr-defined]
-        self._folder = Path(folder) if writes and folder and not is_url(folder) else None
+        assert self.folders is not None
+        save_atomically(trainer.strategy)
+        self.folders.settle(self._fit_folders)
+        if stage == TrainerFn.FITTING:
+            folder, self._fit_folders = self.folders.records, self.folders.used
+            self._folder = Path(folder) if folder and not is_url(folder) else None
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -116,10 +130,10 @@ class CurriculumCallback(Callback):
                 )
             self._scored = History(), 0, {}
             return
-        if saved["format"] > CHECKPOINT_FORMAT:
+        if saved["format"] > LATEST_FORMAT:
             raise ResumeError(
                 f"This checkpoint's data position has format {saved['format']}, and this release reads up to "
-                f"format {CHECKPOINT_FORMAT}. Upgrade lm-datamodules."
+                f"format {LATEST_FORMAT}. Upgrade lm-datamodules."
             )
         if missing := [key for key in ("position", "identity", "history") if key not in saved]:
             raise ResumeError(
@@ -130,6 +144,8 @@ class CurriculumCallback(Callback):
         if not fitting:
             self._scored = history, saved["position"]["step"], saved["identity"]
             return
+        if self.folders is not None:
+            self.folders.leave_files_to_the_parent(checkpoint)
         self.cursor.position = Position(**saved["position"])
         self.chronicle = self.pilot.chronicle = Chronicle(history, self.cursor.position.row)
         self._generators.load(saved["random"])
@@ -148,8 +164,9 @@ class CurriculumCallback(Callback):
         self.chronicle.catch_up(cursor)
         self.pilot.just_saved = trainer.state.status == TrainerStatus.RUNNING and not self._generators.in_step
         checkpoint[CHECKPOINT_KEY] = {
-            "format": CHECKPOINT_FORMAT if cursor.run.curriculum.decisions else 2,
+            "format": format_for(cursor.run.curriculum.decisions),
             "started": self._started,  # Tells the newest fit's checkpoints from others, whatever a copy does.
+            "folders": self._fit_folders,
             "position": asdict(cursor.position),
             "identity": identity_of(cursor.run.curriculum, cursor.position.epochs_begun),
             "commits": cursor.run.curriculum.commits,
@@ -167,7 +184,7 @@ class CurriculumCallback(Callback):
             internals.rewind_live(trainer, self._rewind)
             self._stop_with_the_run(trainer)
         internals.forget_loaders(trainer)
-        self._control = internals.LoopControl(trainer, self.pilot)
+        self.control = internals.LoopControl(trainer, self.pilot)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning doesn't start a resumed epoch again.
@@ -190,11 +207,11 @@ class CurriculumCallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        assert self._control is not None
-        if not self._control.training_began and scheduler_in(trainer.callbacks):  # type: ignore[attr-defined]
+        assert self.control is not None
+        if not self.control.training_began and scheduler_in(trainer.callbacks):  # type: ignore[attr-defined]
             # It acts when an epoch starts, which a resumed one doesn't.
             trainer.accumulate_grad_batches = self.cursor.batching.accumulation
-        self._control.training_began, self.pilot.just_saved = True, False
+        self.control.training_began, self.pilot.just_saved = True, False
         self.cursor.position.validation_due = False
         if not internals.only_updates_statistics(trainer):
             check_accumulation(trainer, self.cursor.batching.accumulation)
@@ -208,9 +225,12 @@ class CurriculumCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not internals.only_updates_statistics(trainer):
-            loss = outputs.get("loss") if isinstance(outputs, dict) else None
-            self._follow(trainer, batch_idx + 1 == self.cursor.batching.stop, loss)
+        if internals.only_updates_statistics(trainer):
+            return
+        loss = None
+        if trainer.global_step != self.cursor.position.step:
+            loss = self._log_loss(trainer, outputs.get("loss") if isinstance(outputs, dict) else None)
+        self._follow(trainer, batch_idx + 1 == self.cursor.batching.stop, loss)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         self._rate = optimizer.param_groups[0].get("lr", math.nan)
@@ -230,8 +250,8 @@ class CurriculumCallback(Callback):
             self.cursor.position.validation_due = False
             self.pilot.follow_rules()
             self.chronicle.write(self._folder)
-            assert self._control is not None
-            self._control.note_validation()
+            assert self.control is not None
+            self.control.note_validation()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.pilot.just_saved = False
@@ -244,11 +264,18 @@ class CurriculumCallback(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.chronicle.catch_up(self.cursor)
         self.chronicle.write(self._folder)
+        if not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            _save_final_weights(trainer)
+            _say_if_unfinished(trainer, self.cursor.progress())
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._control is not None:
-            self._control.release()
-        if self._restoring:  # A half-restored state would pass for the run's latest.
+        is_refused = False
+        if self.control is not None:
+            self.control.release()
+            is_refused = isinstance(exception, ConfigError) and not self.control.training_began
+            if isinstance(exception, SIGTERMException):  # Lightning's has no code, which means success.
+                exception.code = self.control.exit_code
+        if self._restoring or is_refused:  # A half-restored or refused state would pass for the run's latest.
             _skip_saving(trainer)
         self._restoring = False
         if trainer.world_size > 1 and not self.stopped_together:
@@ -266,8 +293,8 @@ class CurriculumCallback(Callback):
                 internals.abandon_other_ranks(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._control is not None:
-            self._control.release()
+        if self.control is not None:
+            self.control.release()
 
     def _rewind(self, loops: dict[str, Any]) -> None:
         if self._to_resume is not None:
@@ -299,17 +326,28 @@ class CurriculumCallback(Callback):
         stage = self.cursor.run.schedule[self.cursor.position.epoch].stage
         trainer.progress_bar_metrics["stage"] = stage.name  # type: ignore[assignment]
 
-    def _follow(self, trainer: Trainer, even_without_step: bool = False, loss: Tensor | None = None) -> None:
+    def _log_loss(self, trainer: Trainer, returned: Tensor | None) -> float | None:
+        """Log the step that has just ended. Returns its loss, if the history keeps this step."""
         step = trainer.global_step
-        has_stepped = step != self.cursor.position.step
-        if even_without_step or has_stepped:
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        is_kept = self.chronicle.wants_point(step, every)
+        loss = self.step_loss.finish(wanted=is_kept or step == 1 or bool(every and step % every == 0))
+        if loss is not None:
+            # With `prog_bar=True`, Lightning would read the value back after every later batch too.
+            trainer.progress_bar_metrics["train/loss"] = loss
+            trainer.lightning_module.log("train/loss", loss, batch_size=1)
+        elif is_kept and returned is not None:
+            # Lightning has divided the module's own loss by the number of batches in a step.
+            loss = returned.mean().item() * trainer.accumulate_grad_batches
+        return loss if is_kept else None
+
+    def _follow(self, trainer: Trainer, even_without_step: bool = False, loss: float | None = None) -> None:
+        step = trainer.global_step
+        if even_without_step or step != self.cursor.position.step:
             self.cursor.follow(trainer)
-            every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-            if has_stepped and loss is not None and self.chronicle.wants_point(step, every):
+            if loss is not None:
                 self.chronicle.catch_up(self.cursor)
-                # Lightning has divided the loss by the number of batches in a step.
-                whole = loss.mean().item() * trainer.accumulate_grad_batches
-                self.chronicle.add_point(step, whole, float(self._rate))
+                self.chronicle.add_point(step, loss, float(self._rate))
             self._generators.end_step()
             self.pilot.act()
 
@@ -317,6 +355,28 @@ class CurriculumCallback(Callback):
         self.chronicle.catch_up(self.cursor)
         self.cursor.roll_over(epoch)
         self.chronicle.row = 0
+
+
+def _save_final_weights(trainer: Trainer) -> None:
+    """A ModelCheckpoint saves only at its own intervals, or on an improvement."""
+    savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+    for saver in savers:
+        if saver.save_last or saver.last_model_path:
+            internals.save_last(trainer, saver)
+    if savers and not any(internals.has_saved_this_step(trainer, saver) for saver in savers):
+        internals.save_last(trainer, min(savers, key=lambda saver: saver.save_weights_only))
+
+
+def _say_if_unfinished(trainer: Trainer, at: Progress) -> None:
+    if at.total_steps is None or at.step >= at.total_steps or not trainer.is_global_zero:
+        return
+    where = ""
+    if (rates := rates_of(trainer, at.step)) is not None:
+        is_inside = rates.is_warming_up(at.stage, at.step)
+        where = f", {'inside' if is_inside else 'after'} the learning rate's warm-up"
+    logger.warning(
+        "The Trainer stopped the run at step %s of %s%s.", f"{at.step:,}", f"{at.total_steps:,}", where
+    )
 
 
 def _reset_metrics(module: LightningModule) -> None:

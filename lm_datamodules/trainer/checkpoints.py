@@ -1,6 +1,7 @@
 """Find the newest fit's furthest checkpoint, by what the files hold and not by their times."""
 
 import glob
+import logging
 import math
 import pickle
 import re
@@ -12,6 +13,7 @@ from typing import Any, Literal
 
 import fsspec
 import torch
+from lightning.pytorch import Trainer
 
 from lm_datamodules.batches.identity import stores_to_keep
 from lm_datamodules.errors import ConfigError, LMDataWarning
@@ -23,6 +25,8 @@ CHECKPOINT_KEY = "lm_datamodules"
 Need = Literal["weights", "resume", "position"]
 
 _DAMAGED = "it is cut short or damaged"
+
+logger = logging.getLogger("lm_datamodules")
 
 
 @dataclass
@@ -79,7 +83,7 @@ def furthest(
         need: What the checkpoint has to hold.
         shards: Whether a folder of shards can be loaded.
         weights_only: As for `torch.load`.
-        quiet: Give no warning.
+        quiet: Give no warning, and don't say which it takes.
     """
     found = [_look_at(path, need, shards, weights_only) for path in sorted(set(paths))]
     _fill_in(found)
@@ -105,7 +109,36 @@ def furthest(
             )
     for note in () if quiet else notes:
         warnings.warn(note, LMDataWarning, stacklevel=1)
+    if best is not None and not quiet:
+        step = f", after step {best.step:,}" if (best.step or 0) >= 0 else ""
+        logger.info("Took %s%s", redact(best.path), step)
     return best.path if best else None
+
+
+def is_furthest(path: str, others: Iterable[str]) -> bool:
+    """Whether none of the other whole checkpoints is of a later fit, or further on in the same."""
+    own, *rest = (_look_at(each, "weights", shards=True, weights_only=True) for each in (path, *others))
+    place = own.started or 0, own.step or 0
+    whole = (each for each in rest if each.fault is None)
+    return all((each.started or place[0], each.step or 0) <= place for each in whole)
+
+
+def checkpoints_of(trainer: Trainer) -> list[str]:
+    """Of all runs with this Trainer's folders. Lightning looks only in the new, and so empty, version."""
+    first = trainer.logger
+    root = str((first and first.save_dir) or trainer.default_root_dir)
+    name = f"{first.name}/" if first and first.name else ""
+    versions = [""] if first is None else [f"{name}*/", f"{name}*/version_*/"]
+    places = [(trainer.default_root_dir, "hpc_ckpt_*.ckpt")]
+    savers: list[object] = [each for each in trainer.checkpoint_callbacks if hasattr(each, "dirpath")]
+    for saver in savers or [None]:
+        # A / in `filename` makes folders. A `dirpath` may otherwise have other runs below it.
+        names = "**/*.ckpt" if "/" in (getattr(saver, "filename", None) or "") else "*.ckpt"
+        if folder := getattr(saver, "dirpath", None):
+            places.append((str(folder), names))
+        else:
+            places += [(root, f"{version}checkpoints/{names}") for version in versions]
+    return [path for place in places for path in checkpoints_in(*place)]
 
 
 def is_damaged(path: str) -> bool:

@@ -5,22 +5,33 @@ We overwrite its counters instead, so that every checkpoint looks as if saved be
 """
 
 import atexit
+import csv
 import math
 import signal
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import product
 from typing import Any, Protocol
 
+import fsspec
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.distributed import _destroy_dist_connection
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
+from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.connectors import signal_connector
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lm_datamodules.trainer.ranks import Poll, decided_differently
 
 _PHASES = ("ready", "started", "processed", "completed")
+_SECOND_CTRL_C_SECONDS = 1
 
 
 def rewind(
@@ -133,11 +144,33 @@ def logged_steps(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-def trainer_would_validate(trainer: Trainer) -> bool:
-    """Whether the Trainer's own settings call for a validation after the present batch."""
-    loop = trainer.fit_loop
-    assert loop._data_fetcher is not None
-    return type(loop.epoch_loop)._should_check_val_fx(loop.epoch_loop, loop._data_fetcher)
+def trainer_would_validate(trainer: Trainer, epoch_steps: int, by_steps: bool) -> bool:
+    """Whether the Trainer's own settings call for a validation after the present batch.
+
+    Lightning counts batches, so the same steps would be validated only under the same accumulation. Here
+    every step counts as a whole one, and a fraction of an epoch is a number of steps. With `by_steps`, the
+    count across epochs follows the steps too, and not the batches from before a resume.
+    """
+    loop = trainer.fit_loop.epoch_loop
+    timed = trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
+    if timed or trainer.should_stop or not loop._should_check_val_epoch():
+        assert trainer.fit_loop._data_fetcher is not None
+        return type(loop)._should_check_val_fx(loop, trainer.fit_loop._data_fetcher)
+    accumulation = trainer.accumulate_grad_batches
+    interval: Any = trainer.val_check_interval
+    if isinstance(interval, float):
+        interval = max(1, int(epoch_steps * interval)) * accumulation
+    batches = batches_begun(trainer)
+    has_stepped = not loop._should_accumulate()
+    lacking = -batches % accumulation if has_stepped else 0
+    if trainer.check_val_every_n_epoch is not None:
+        counted = batches + lacking
+    elif by_steps:
+        counted = trainer.global_step * accumulation + (0 if has_stepped else batches % accumulation)
+    else:
+        counted = total_batches(trainer)
+        lacking = 0
+    return bool(counted % interval <= lacking)
 
 
 def validates_this_epoch(trainer: Trainer) -> bool:
@@ -186,12 +219,74 @@ def abandon_other_ranks(trainer: Trainer) -> None:
         atexit.register(launcher.kill, signal.SIGKILL)
 
 
+def replace_default_io(strategy: Strategy, io: CheckpointIO) -> None:
+    """Also inside the plugin that saves in the background."""
+    holder = strategy.checkpoint_io if isinstance(strategy.checkpoint_io, AsyncCheckpointIO) else strategy
+    if type(holder.checkpoint_io) is TorchCheckpointIO:
+        holder._checkpoint_io = io
+
+
+def saves_shards(strategy: Strategy) -> bool:
+    """Under FSDPStrategy or ModelParallelStrategy."""
+    is_sharded = getattr(strategy, "_state_dict_type", None) == "sharded"
+    return is_sharded or getattr(strategy, "_save_distributed_checkpoint", False)
+
+
+def has_saved_this_step(trainer: Trainer, saver: ModelCheckpoint) -> bool:
+    return saver._last_global_step_saved == trainer.global_step
+
+
+def save_last(trainer: Trainer, saver: ModelCheckpoint) -> None:
+    """Bring its `last.ckpt` up to this step, whether or not it has `save_last`."""
+    wrote_last = saver.save_last or saver._last_checkpoint_saved == saver.last_model_path
+    if wrote_last and has_saved_this_step(trainer, saver):
+        return
+    setting, saver.save_last = saver.save_last, True
+    try:
+        saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
+    finally:
+        saver.save_last = setting
+
+
+def counts_versions(saver: ModelCheckpoint) -> bool:
+    return saver._enable_version_counter
+
+
+def count_versions(saver: ModelCheckpoint) -> None:
+    saver._enable_version_counter = True
+
+
+def is_open(logger: CSVLogger | TensorBoardLogger) -> bool:
+    return logger._experiment is not None
+
+
+def nest_version(logger: CSVLogger | TensorBoardLogger, inner: str) -> None:
+    outer = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    logger._version = f"{outer}/{inner}"
+
+
+def append_to_metrics(logger: CSVLogger) -> None:
+    """Open it so that it adds to the file in its folder, which it would delete."""
+    files, path = fsspec.url_to_fs(f"{logger.log_dir}/metrics.csv")
+    if not files.isfile(path):
+        return
+    aside = f"{path}.earlier"
+    files.mv(path, aside)
+    with warnings.catch_warnings(action="ignore"):  # It says that the files there will be deleted.
+        writer = logger.experiment
+    files.mv(aside, path)
+    with files.open(path, "r", newline="") as file:
+        writer.metrics_keys = next(csv.reader(file), [])
+
+
 class Steered(Protocol):
     """What `LoopControl` asks of a run."""
 
     digest: int  # Of the decisions so far.
 
     def is_validation_due(self) -> bool: ...
+
+    def trainer_would_validate(self) -> bool: ...
 
     def epoch_batches(self) -> int | None:
         """The batches that the present epoch has after those, if it is one of the curriculum's."""
@@ -221,6 +316,9 @@ class LoopControl:
     def __init__(self, trainer: Trainer, run: Steered) -> None:
         self._trainer, self._run, self._validation_due = trainer, run, run.is_validation_due
         self.training_began = self.stopped_together = self._stop_wanted = self._requeue_wanted = False
+        self._stop_signal, self._interrupted_at, self._requeued = signal.SIGTERM, math.inf, False
+        self._chore: Callable[[], object] | None = None
+        self._chore_seconds = self._chore_due = math.inf
         self._poll = Poll(trainer.strategy.root_device)
         self._validated_at = time.monotonic()
         loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
@@ -243,17 +341,47 @@ class LoopControl:
         while self._replaced:
             delattr(*self._replaced.pop()[:2])
 
+    def every(self, seconds: float, chore: Callable[[], object]) -> None:
+        """Have all ranks do `chore` before the same batch, whenever one's clock says so."""
+        self._chore, self._chore_seconds = chore, seconds
+        self._chore_due = time.monotonic() + seconds
+
+    def stop_on_ctrl_c(self) -> None:
+        """As on SIGTERM, between two batches. Lightning puts the earlier handler back when the fit ends."""
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            self._trainer._signal_connector._register_signal(signal.SIGINT, self._note_ctrl_c)
+
+    @property
+    def exit_code(self) -> int:
+        """For a run that a signal has stopped."""
+        trainer = self._trainer
+        environment = trainer._accelerator_connector.cluster_environment
+        # If a rank that Lightning has started as a script fails, Lightning kills the one that started it.
+        is_child = (
+            trainer.local_rank > 0 and type(environment) is LightningEnvironment and not self._is_spawned
+        )
+        return 0 if self._requeued or is_child else 128 + self._stop_signal
+
     def note_validation(self) -> None:
         self._validated_at = time.monotonic()
         self._poll.withdraw("validate")
 
     def _should_validate(self, data_fetcher: object) -> bool:
         return self._trainer.enable_validation and (
-            self._validation_due() or (self.training_began and trainer_would_validate(self._trainer))
+            self._validation_due() or (self.training_began and self._run.trainer_would_validate())
         )
 
     def _note_stop(self, number: int, frame: object) -> None:
         self._stop_wanted = True
+
+    def _note_ctrl_c(self, number: int, frame: object) -> None:
+        # A launcher may pass on a signal that the terminal has already sent to everyone.
+        if time.monotonic() - self._interrupted_at > _SECOND_CTRL_C_SECONDS:
+            raise KeyboardInterrupt
+        self._interrupted_at = min(self._interrupted_at, time.monotonic())
+        self._stop_signal, self._stop_wanted = signal.SIGINT, True
+        if self._trainer.world_size == 1:  # This also ends a validation.
+            self._trainer._signal_connector.received_sigterm = True
 
     def _note_requeue(self, number: int, frame: object) -> None:
         self._requeue_wanted = True
@@ -263,20 +391,19 @@ class LoopControl:
         interval = trainer._val_check_time_interval
         time_is_up = interval is not None and time.monotonic() - self._validated_at >= interval
         wishes = {"stop": self._stop_wanted, "requeue": self._requeue_wanted, "validate": time_is_up}
-        wanted = self._poll.ask(self._run.digest, **wishes)
+        wanted = self._poll.ask(self._run.digest, chore=time.monotonic() >= self._chore_due, **wishes)
         if not self._poll.digests_agree:
             raise decided_differently(f"step {trainer.global_step}")
         if interval is not None:  # Lightning also restarts its own clock with every epoch's loader.
             trainer._last_val_time = -math.inf if "validate" in wanted else math.inf
         if "requeue" in wanted:
-            signals = trainer._signal_connector
-            type(signals)._slurm_sigusr_handler_fn(
-                signals, trainer._accelerator_connector.cluster_environment.requeue_signal, None
-            )
-            self._requeue_wanted = False
-            self._poll.withdraw("requeue")
+            self._requeue()
         if "stop" in wanted:
             self._stop()
+        if "chore" in wanted and self._chore is not None:
+            self._chore()
+            self._chore_due = time.monotonic() + self._chore_seconds
+            self._poll.withdraw("chore")
         loop, batches = trainer.fit_loop.epoch_loop, self._run.epoch_batches()
         progress = loop.batch_progress
         if batches is not None and not (loop.restarting and self._should_validate(data_fetcher)):
@@ -306,12 +433,39 @@ class LoopControl:
         for tracker, phase in product((loop.epoch_progress.current, loop.epoch_progress.total), _PHASES):
             setattr(tracker, phase, getattr(tracker, phase) + passed)
 
+    def _requeue(self) -> None:
+        """Lightning's handler saves and calls `scontrol` on rank 0, but doesn't tell how that went."""
+        trainer: Any = self._trainer
+        module: Any = signal_connector
+        signals, run_command = trainer._signal_connector, module.call
+        self._requeued = not trainer.is_global_zero
+
+        def note_status(*arguments: Any, **options: Any) -> int:
+            status: int = run_command(*arguments, **options)
+            self._requeued = status == 0
+            return status
+
+        module.call = note_status
+        try:
+            number = trainer._accelerator_connector.cluster_environment.requeue_signal
+            type(signals)._slurm_sigusr_handler_fn(signals, number, None)
+        finally:
+            module.call = run_command
+        self._requeue_wanted = False
+        self._poll.withdraw("requeue")
+
+    @property
+    def _is_spawned(self) -> bool:
+        return isinstance(self._trainer.strategy.launcher, _MultiProcessingLauncher)
+
     def _stop(self) -> None:
         self.stopped_together = self._trainer._signal_connector.received_sigterm = True
-        if isinstance(self._trainer.strategy.launcher, _MultiProcessingLauncher):
-            # The parent would wait for ever for the results of ranks that exit with 0.
-            raise SIGTERMException(128 + signal.SIGTERM)
-        raise SIGTERMException
+        if not self._is_spawned:
+            raise SIGTERMException
+        # Lightning calls no exception hook in spawned ranks, so none would save.
+        call._interrupt(self._trainer, SIGTERMException())
+        # The parent would wait for ever for the results of ranks that exit with 0.
+        raise SIGTERMException(128 + self._stop_signal)
 
 
 def _nothing(*args: object, **kwargs: object) -> None:

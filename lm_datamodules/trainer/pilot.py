@@ -4,6 +4,7 @@ A decision changes this rank's schedule at once, so that a checkpoint has it. Th
 the ranks have compared their logs, since ranks that went separate ways would wait for each other for ever.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,12 +12,15 @@ from zlib import crc32
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lm_datamodules.batches.run import Progress
 from lm_datamodules.batches.steering import Steering
+from lm_datamodules.learning_rate.rates import cool_down_steps
 from lm_datamodules.trainer import internals, rules
 from lm_datamodules.trainer.chronicle import Chronicle
 from lm_datamodules.trainer.generators import Generators
 from lm_datamodules.trainer.position import Cursor
 from lm_datamodules.trainer.ranks import check_all_decide, decided_differently, gather
+from lm_datamodules.trainer.settings import rates_of
 from lm_datamodules.values import Share
 
 
@@ -114,8 +118,12 @@ class Pilot:
         if step <= max(self._answered, next(answered, -1)):  # Scored again, within a step.
             return
         self._answered = step
-        if reason := rules.plateau(stage, history):
-            self.end_stage(reason=reason, answers=step)
+        is_cooling_down = cursor.run.schedule.courses[stage.name].ended
+        if not is_cooling_down and (reason := rules.plateau(stage, history)):
+            if steps := self._cool_down_steps(progress):
+                self._request(partial(self._steering.cool_down, steps=steps, reason=reason, answers=step))
+            else:
+                self.end_stage(reason=reason, answers=step)
         elif stage.max_forgetting is not None:
             self._request(partial(rules.hold_budget, self._steering, history, progress, answers=step))
 
@@ -128,6 +136,9 @@ class Pilot:
 
     def is_validation_due(self) -> bool:
         return self._cursor.position.validation_due
+
+    def trainer_would_validate(self) -> bool:
+        return self._cursor.trainer_would_validate(self._trainer)
 
     def epoch_batches(self) -> int | None:
         at = self._cursor.position
@@ -152,12 +163,28 @@ class Pilot:
             internals.validate_now(self._trainer)
             self._compare_logs()
 
+    def stage_just_ended(self) -> str | None:
+        """In the `on_train_epoch_end` of a stage's last epoch, its name."""
+        schedule, epoch = self._cursor.run.schedule, self._trainer.current_epoch
+        has_ended = self.between_epochs and epoch in schedule and schedule[epoch].ends_stage
+        return schedule[epoch].stage.name if has_ended else None
+
+    def _cool_down_steps(self, at: Progress) -> int:
+        """What the learning rate needs to reach its floor, if no later stage goes on with its schedule."""
+        left = math.inf if at.stage_steps is None else at.stage_steps - at.stage_step
+        if self._trainer.lr_scheduler_configs:  # The module's own, which may follow `paced_step`.
+            is_last = at.stage == self._cursor.run.schedule.epochs[-1].stage.name
+            return cool_down_steps(at.step, left) if is_last else 0
+        rates = rates_of(self._trainer, at.step)
+        if rates is None or not rates.needs_cool_down(at.stage, at.step):
+            return 0
+        return cool_down_steps(rates.steps_done(at.stage, at.step), left)
+
     def _stage_has_just_ended(self) -> bool:
         """In `on_train_epoch_end`, a call that is meant for it would reach the next stage."""
-        schedule, epoch = self._cursor.run.schedule, self._trainer.current_epoch
-        if ended := self.between_epochs and epoch in schedule and schedule[epoch].ends_stage:
-            self._steering.say(f"Stage '{schedule[epoch].stage.name}' has ended, so the call changes nothing")
-        return ended
+        if stage := self.stage_just_ended():
+            self._steering.say(f"Stage '{stage}' has ended, so the call changes nothing")
+        return stage is not None
 
     def _compare_logs(self) -> None:
         if len(set(gather(self.digest))) > 1:

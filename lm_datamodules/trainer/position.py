@@ -72,11 +72,18 @@ class Cursor:
         progress = self.progress()
         ends_stage = progress.stage_ended or progress.step == progress.total_steps
         # Lightning counts on the epoch's full length, and would miss the end of a shortened one.
-        shortened = at.epoch_done and self._batches < self.batching.uncut.stop
+        shortened = at.epoch_done and self.batching.steps < self.batching.uncut.steps
         cut = shortened and internals.validates_this_epoch(trainer)
         at.validation_due = trainer.enable_validation and (
-            ends_stage or cut or internals.trainer_would_validate(trainer)
+            ends_stage or cut or self.trainer_would_validate(trainer)
         )
+
+    def trainer_would_validate(self, trainer: Trainer) -> bool:
+        # Under manual optimization, a batch may take any number of steps.
+        by_steps = (
+            trainer.lightning_module.automatic_optimization and len(self.run.settings.accumulation) == 1
+        )
+        return internals.trainer_would_validate(trainer, self.batching.uncut.steps, by_steps)
 
     def roll_over(self, epoch: int) -> None:
         """To that epoch, or the next with rows. A stage that has none at all still gets its turn to end."""

@@ -24,6 +24,17 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def world_size() -> int:
+    return dist.get_world_size() if is_distributed() else 1
+
+
+def sum_over_ranks(values: torch.Tensor) -> torch.Tensor:
+    """In place. Lightning's `reduce` starts with a barrier, which waits for the GPU."""
+    if is_distributed():
+        dist.all_reduce(values)
+    return values
+
+
 def gather(value: _Value) -> list[_Value]:
     """Every rank's `value`, in rank order."""
     if not is_distributed():

@@ -13,6 +13,7 @@ from lm_datamodules.batches.steering import Steering
 from lm_datamodules.errors import ConfigError, LMDataWarning, list_some, naming
 from lm_datamodules.history import History, Validation
 from lm_datamodules.metrics import CurriculumMetrics
+from lm_datamodules.sampling.batching import TrainingBatching
 from lm_datamodules.sampling.budget import Signal, next_shares
 from lm_datamodules.settings import StageSettings
 
@@ -155,15 +156,21 @@ def _validates_within(trainer: Trainer, run: Run, stage: StageSettings) -> bool:
     if run.schedule.endless or not interval:  # A time is 0 here.
         return True
     epochs = run.schedule.by_stage[stage.name]
-    counts = [run.batching(epoch.index).uncut.stop for epoch in epochs]
+    counts = [_whole_steps(run.batching(epoch.index).uncut) for epoch in epochs]
     if every is None and isinstance(interval, int):
-        before = sum(run.batching(index).stop for index in range(epochs[0].index))
+        before = sum(_whole_steps(run.batching(index)) for index in range(epochs[0].index))
         return interval - before % interval < sum(counts)
-    gaps = [interval if isinstance(interval, int) else max(1, int(count * interval)) for count in counts]
-    return any(
-        (epoch.index + 1) % (every or 1) == 0 and gap <= count - epoch.ends_stage
-        for epoch, gap, count in zip(epochs, gaps, counts, strict=True)
-    )
+    for epoch, count in zip(epochs, counts, strict=True):
+        step = run.settings.accumulation_in(epoch.index)
+        gap = interval if isinstance(interval, int) else max(1, int(count // step * interval)) * step
+        if (epoch.index + 1) % (every or 1) == 0 and gap <= count - epoch.ends_stage:
+            return True
+    return False
+
+
+def _whole_steps(batching: TrainingBatching) -> int:
+    """An epoch's batches as validation counts them."""
+    return batching.steps * batching.accumulation
 
 
 def _check_budget(curriculum: OpenCurriculum, stage: StageSettings, first: bool) -> None:

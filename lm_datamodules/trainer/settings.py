@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import BatchSizeFinder, GradientAccumulationSch
 
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.errors import ConfigError
+from lm_datamodules.learning_rate.rates import Rates
 
 
 def settings_of(trainer: Trainer, max_epochs: int = -1, epochs: int | None = None) -> RunSettings:
@@ -38,6 +39,15 @@ def accumulation_of(callbacks: Iterable[object], fixed: int, epochs: int | None)
 
 def scheduler_in(callbacks: Iterable[object]) -> GradientAccumulationScheduler | None:
     return next((each for each in callbacks if isinstance(each, GradientAccumulationScheduler)), None)
+
+
+def rates_of(trainer: Trainer, step: int) -> Rates | None:
+    """The learning rates from this step on, if one of our schedules sets them."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(rates := getattr(callback, "rates", None), Rates):
+            rates.follow(step)
+            return rates
+    return None
 
 
 def check_accumulation(trainer: Trainer, planned: int) -> None:

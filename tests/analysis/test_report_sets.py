@@ -65,11 +65,12 @@ def test_training_loss_and_learning_rate_are_recorded_and_drawn():
         seen = ()
 
         def on_before_backward(self, trainer, module, loss):
-            self.seen += (2 * loss.item(),)
+            self.seen += (loss.item(),)
 
     recorder, losses = Recorder(), Losses()
     history = fit("forwards", callbacks=[recorder, losses], accumulate_grad_batches=2)
-    assert history.training == [(n, 64 * n, losses.seen[2 * n - 1], recorder.rates[n - 1]) for n in (2, 4)]
+    whole = {n: pytest.approx(sum(losses.seen[2 * n - 2 : 2 * n])) for n in (2, 4)}
+    assert history.training == [(n, 64 * n, whole[n], recorder.rates[n - 1]) for n in (2, 4)]
     figure = draw(load_runs(["forwards"]), ["lr", "loss"])
     assert titles(figure) == ["Training loss", "Learning rate"]
     assert figure.axes[1].lines[-1].get_ydata().tolist() == [recorder.rates[1], recorder.rates[3]]

@@ -6,7 +6,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lm_models import GPTModule, LearningRateSchedule
 
-from lm_datamodules import LMDataError, LMDataWarning
+from lm_datamodules import LMDataError
 from tests.support.training import Recorder, three_stages, tiny_gpt, trainer
 
 BARE = {"warmup_fraction": 0.0, "final_lr_fraction": 0.0}
@@ -48,11 +48,6 @@ def test_one_stable_checkpoint_branches_into_decays_of_any_length(tmp_path, data
     assert long == pytest.approx(short[:19] + [n / 1800 for n in range(17, -1, -1)])
     rates(tmp_path, branch, three_stages(tmp_path, c={"epochs": 2}), checkpoint=tmp_path / "step=19.ckpt")
     assert torch.equal(whole.gpt.embedding.weight, branch.gpt.embedding.weight)
-
-
-def test_stages_that_would_learn_nothing_get_a_warning(tmp_path, data):
-    with pytest.warns(LMDataWarning, match="The rate is 0 after stage 'b'"):
-        assert rates(tmp_path, tiny_gpt(schedule="wsd", decay_stage="b", **BARE), data)[18:] == [0] * 10
 
 
 @pytest.mark.parametrize(

@@ -68,10 +68,14 @@ def check_unseeded(root):
     assert first == second
 
 
-if __name__ == "__main__":
-    # FSDP counts on a move to the CPU making a copy: it then frees or reuses the original.
+def allow_fsdp_on_cpu():
+    """FSDP counts on a move to the CPU making a copy: it then frees or reuses the original."""
     FlatParamHandle.to_cpu = lambda handle: nullcontext()
     torch.Tensor.cpu = torch.Tensor.clone
+
+
+if __name__ == "__main__":
+    allow_fsdp_on_cpu()
     root, kind = Path(sys.argv[1]), sys.argv[2]
     seen = [run(root / "whole", kind), run(root / "resumed", kind, root / "whole" / "step=8.ckpt")]
     seen.append(run_from_weights(root / "further", kind))

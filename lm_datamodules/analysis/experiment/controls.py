@@ -113,7 +113,14 @@ def _remix(config: Config, control: Control, run: Run, served: Served) -> None:
         decaying = [each for each in schedules if each.get("decay_stage") == stage.settings.name]
         for schedule in decaying:
             schedule["decay_stage"] = name
-        keep_whole = bool(decaying) or any(each.get("rewarm") for each in schedules)
+        own = [
+            named for each in schedules if stage.settings.name in (named := each.get("stage_schedules") or {})
+        ]
+        for named in own:
+            named[name] = named.pop(stage.settings.name)
+            if named[name].get("decay_stage"):
+                named[name]["decay_stage"] = name
+        keep_whole = bool(decaying or own) or any(each.get("rewarm") for each in schedules)
         for number, (lengths, tokens) in enumerate(_frames(stage, keep_whole)):
             total = min(stage.tokens, sum(tokens // length * length for length in lengths))
             settings = {key: getattr(stage.settings, key) for key in _SHAPE[: None if number == 0 else -2]}

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,10 +23,12 @@ from lm_datamodules.cli.config import dump_yaml
 from lm_datamodules.cli.plan import load_run, run_parser
 from lm_datamodules.errors import ConfigError, naming
 from lm_datamodules.files.memo import digest
+from lm_datamodules.files.names import redact
 
 # An arm's name, and the arguments of its `fit`.
 Asked = tuple[str, list[str]]
-_OF_FIT = ("seed_everything", "trainer", "model", "data", "weights_only", "init_from")
+_OF_FIT = ("seed_everything", "trainer", "model", "data")
+_RUN_OPTIONS = ("weights_only", "init_from", "checkpoint_minutes", "stage_checkpoints")
 
 
 def compare_parser() -> ArgumentParser:
@@ -70,6 +71,8 @@ class Arm:
             )
         whole = get_loader("yaml")(parser.dump(parsed, skip_none=False))
         config = {key: whole[key] for key in _OF_FIT if whole.get(key) is not None}
+        # The parser's dump leaves out the options that its help hides.
+        config |= {key: parsed[key] for key in _RUN_OPTIONS if parsed[key] != parser.get_default(key)}
         if "seed" not in config["data"].get("init_args", ()):
             raise ConfigError(f"{config['data']['class_path']} takes no `seed`, which each run sets. Add it.")
         return cls(name, config, run, Served.planned(run))
@@ -109,10 +112,8 @@ class Arm:
     def control(self, control: Control, served: Served, devices: list[str]) -> "Arm":
         """With the tokens of `served`. It raises unless the control's own plan has them too."""
         config = control_of(self.config, control, self.run, served)
-        with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file, naming(f"The `{control}` control"):
-            file.write(dump_yaml(config))
-            file.flush()
-            made = Arm.of(control, ["--config", file.name, *devices])
+        with naming(f"The `{control}` control"):
+            made = Arm.of(control, ["--config", dump_yaml(config), *devices])
             sets = (validation_sets(each.run.curriculum) for each in (self, made))
             if differences := [*planned_differences(served, made.served), *set_differences(*sets)]:
                 remedy = "Write the control yourself, and give it with --arm."
@@ -151,7 +152,10 @@ def varied(args: list[str], keys: str, values: str | list[str]) -> Iterator[Aske
     short = [key.removeprefix("data.stages.").removeprefix("data.corpora.") for key in listed]
     label = short[0].removeprefix("model.") if len(short) == 1 else short[0].rpartition(".")[2]
     for value in values:
-        yield f"{label}={value}", [*args, *(part for key in listed for part in (f"--{key}", value))]
+        yield (
+            f"{label}={redact(value, value)}",
+            [*args, *(part for key in listed for part in (f"--{key}", value))],
+        )
 
 
 def _split(values: str) -> list[str]:
@@ -168,7 +172,7 @@ def named_arm(args: list[str], given: str) -> Asked:
     """`FILE` or `NAME=FILE` stands in for the first config, and `NAME=OPTIONS` come after all others."""
     name, _, rest = ("", "", given) if "=" not in given or os.path.exists(given) else given.partition("=")
     if rest.lstrip().startswith("-"):
-        return name or rest, [*args, *shlex.split(rest)]
+        return name or redact(rest), [*args, *shlex.split(rest)]
     place, _ = first_config(args)
     if place is None:
         return name or Path(rest).stem, ["--config", rest, *args]

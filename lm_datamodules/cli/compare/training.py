@@ -44,7 +44,7 @@ def train(trials: list[TrialFolder], jobs: int, after_each: Callable[[], None]) 
             progress.update(list(running.values()))
     finally:
         for process in running:
-            process.terminate()  # It stops before its next step, with a checkpoint if its config says so.
+            process.terminate()  # It stops before its next step, and saves unless checkpointing is off.
         for process in running:
             process.wait()
         progress.close()
@@ -59,7 +59,7 @@ def _start(trial: TrialFolder, jobs: int) -> "subprocess.Popen[bytes]":
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=threads | dict(os.environ),
+            env=threads | dict(os.environ) | trial.secrets,
         )
 
 

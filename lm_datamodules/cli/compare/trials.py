@@ -4,7 +4,7 @@ import json
 import math
 import re
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from lm_datamodules.analysis.experiment.verdict import State, Trial
 from lm_datamodules.analysis.report_runs import RecordedRun, furthest_run
 from lm_datamodules.cli.compare.arms import Arm
 from lm_datamodules.cli.config import dump_yaml
+from lm_datamodules.cli.secrets import without_secrets
 from lm_datamodules.errors import ConfigError, LMDataError
 from lm_datamodules.files.writing import atomic_write
 from lm_datamodules.trainer.trial import WEIGHTS_FILE, TrialMarker, is_running
@@ -21,6 +22,7 @@ from lm_datamodules.trainer.trial import WEIGHTS_FILE, TrialMarker, is_running
 CONFIG_FILE, LOG_FILE, _CONTENTS_FILE = "config.yaml", "log.txt", "corpora.json"
 # Settings of loggers and callbacks that would make all runs write into one folder.
 _FOLDERS = ("save_dir", "dirpath")
+_SAVING = ("checkpoint_minutes", "stage_checkpoints")
 # These may change between two calls, as the machine does.
 _OF_THE_MACHINE = {"trainer": ("accelerator", "enable_progress_bar"), "data": ("num_workers", "cache_dir")}
 
@@ -38,11 +40,13 @@ class TrialFolder:
     path: Path
     is_waiting: bool = False
     problem: str | None = None
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # The variables in its config's URLs.
 
     def write_config(self) -> None:
-        config, file = self._config(), self.path / CONFIG_FILE
+        config, self.secrets = without_secrets(self._config())
+        file = self.path / CONFIG_FILE
         if file.exists() and (self.recorded() or (self.path / WEIGHTS_FILE).exists()):
-            changed = _first_change(get_loader("yaml")(file.read_text()), config)
+            changed = _first_change(without_secrets(get_loader("yaml")(file.read_text()))[0], config)
             if changed := f"another `{changed}`" if changed else self._changed_contents():
                 raise ConfigError(
                     f"{self.path} holds a run with {changed}. Undo the change, give another "
@@ -112,7 +116,7 @@ def _first_change(before: Any, now: Any, keys: tuple[str, ...] = ()) -> str | No
     if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
         before, now = dict(enumerate(before)), dict(enumerate(now))
     if not (isinstance(before, dict) and isinstance(now, dict)):
-        may_change = keys[-1] in (*_OF_THE_MACHINE.get(keys[0], ()), "default_root_dir", *_FOLDERS)
+        may_change = keys[-1] in (*_OF_THE_MACHINE.get(keys[0], ()), "default_root_dir", *_FOLDERS, *_SAVING)
         return None if before == now or may_change else ".".join(key for key in keys if key != "init_args")
     names = (
         [key for key in now if key in before] if keys[-1:] in (("init_args",), ("trainer",)) else now | before

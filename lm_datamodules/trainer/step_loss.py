@@ -1,0 +1,71 @@
+"""One loss for a whole optimizer step: the summed loss over all its targets, in all batches and on all ranks.
+
+A mean for each batch would weigh a target by how few others share its batch, so the gradient would depend
+on the batch size. Here every batch is divided by one count. The step's first batch takes it, by looking
+ahead at this rank's other batches, and sums it over the ranks on the device.
+"""
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lm_datamodules.batches.dataset import Batches
+from lm_datamodules.trainer import internals
+from lm_datamodules.trainer.position import Cursor
+from lm_datamodules.trainer.ranks import sum_over_ranks, world_size
+
+
+def loss_per_target(summed: Tensor, all_targets: Tensor) -> Tensor:
+    """Times the number of ranks, since DDP and FSDP average the ranks' gradients.
+
+    Ranks that share a batch count its targets once each, which comes to the same.
+    """
+    return summed / all_targets.clamp(min=1) * world_size()
+
+
+class StepLoss:
+    """The step that a Trainer is in."""
+
+    def __init__(self, trainer: Trainer, cursor: Cursor) -> None:
+        self._trainer = trainer
+        self._cursor = cursor
+        self._step: tuple[int, int] | None = None  # Its epoch, and its number there.
+        self._sums: dict[int, tuple[Tensor, Tensor]] = {}  # By batch: its summed loss and its targets.
+        self._ahead: tuple[object, Batches] | None = None
+
+    def add(self, summed: Tensor, targets: Tensor) -> Tensor:
+        """The present batch's part of the step's loss, as `training_step` returns it."""
+        accumulation = self._trainer.accumulate_grad_batches
+        batch = internals.batches_begun(self._trainer) - 1
+        step = self._trainer.current_epoch, batch // accumulation
+        if step != self._step:
+            self._step = step
+            self._sums = {}
+        self._sums[batch] = summed.detach(), targets
+        if len(self._sums) == 1:
+            later = range(batch + 1, (batch // accumulation + 1) * accumulation)
+            self._all_targets = sum_over_ranks(targets + self._targets_in(later))
+        # Lightning divides by the accumulation, also in a last step that has fewer batches.
+        return loss_per_target(summed, self._all_targets) * accumulation
+
+    def finish(self, wanted: bool) -> float | None:
+        """End the step. Its loss takes every rank and waits for the device, so it comes only if `wanted`."""
+        sums, self._sums = self._sums, {}
+        if not (wanted and sums):
+            return None
+        own = torch.stack([torch.stack([loss.float(), targets.float()]) for loss, targets in sums.values()])
+        loss, targets = sum_over_ranks(own.sum(0)).tolist()
+        return float(loss / max(1, targets))
+
+    def _targets_in(self, indices: range) -> int:
+        run = self._cursor.run
+        epoch = self._trainer.current_epoch
+        if not indices or epoch not in run.schedule:  # StochasticWeightAveraging adds an epoch.
+            return 0
+        curriculum = run.curriculum
+        key = curriculum.order, epoch
+        if self._ahead is None or self._ahead[0] != key:
+            first_row = self._cursor.first_row(epoch)
+            self._ahead = key, curriculum.training_batches(run.schedule[epoch], run.settings, first_row)
+        batches = self._ahead[1]
+        return sum(batches.targets_in(index) for index in indices if index < batches.batching.stop)
