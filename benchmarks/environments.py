@@ -23,7 +23,7 @@ _LITDATA = ["--no-deps", "litdata==0.2.76"]
 _LITDATA_NEEDS = ["boto3", "requests", "tifffile", "obstore", "orjson"]
 # Each environment's `pip install` commands.
 RECIPES = {
-    "ours": [["-e", f"{ROOT}[parquet]", _NEW]],
+    "ours": [["-e", str(ROOT), _NEW]],
     "ours-old": [["-e", str(ROOT), _OLD]],
     "ours-fast": [["-e", f"{ROOT}[fast]", _OLD]],
     "datatrove": [["datatrove==0.10.1", _OLD, "orjson", "regex"]],

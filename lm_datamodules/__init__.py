@@ -3,21 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lm_datamodules.moved import forward_old_paths
-
-forward_old_paths()
-
 # Names are imported on first use, so that a worker that only tokenizes never imports torch.
 if TYPE_CHECKING:
     from lm_datamodules.analysis.inspect import inspect
     from lm_datamodules.analysis.plan import plan
     from lm_datamodules.analysis.report import report
     from lm_datamodules.cli.compare import compare
-    from lm_datamodules.corpus import Corpus
-    from lm_datamodules.curriculum import CurriculumDataModule
-    from lm_datamodules.errors import LMDataError, LMDataWarning
-    from lm_datamodules.metrics import CurriculumMetrics
-    from lm_datamodules.presets import (
+    from lm_datamodules.datamodules.corpus import Corpus
+    from lm_datamodules.datamodules.curriculum import CurriculumDataModule
+    from lm_datamodules.datamodules.presets import (
         BabyLMDataModule,
         FineWebEduDataModule,
         OpenWebTextDataModule,
@@ -26,10 +20,12 @@ if TYPE_CHECKING:
         TinyStoriesDataModule,
         WikiTextDataModule,
     )
+    from lm_datamodules.datamodules.stage import StageDataModule
+    from lm_datamodules.errors import LMDataError, LMDataWarning
+    from lm_datamodules.metrics import CurriculumMetrics
     from lm_datamodules.sources import DatasetSource, FileSource, IterableSource, PythonDocsSource, Source
     from lm_datamodules.sources.hub import HubSource
     from lm_datamodules.sources.tokens import RandomTokenSource, TokenArraySource, TokenFileSource
-    from lm_datamodules.stage import StageDataModule
 
 __all__ = [
     "BabyLMDataModule",
@@ -63,7 +59,8 @@ __all__ = [
 # Searched in this order, lightest first.
 _MODULES = (
     *("errors", "sources", "sources.tokens", "sources.hub", "analysis.report"),
-    *("corpus", "stage", "curriculum", "metrics", "presets", "analysis.plan", "analysis.inspect"),
+    *("datamodules.corpus", "datamodules.stage", "datamodules.curriculum", "metrics", "datamodules.presets"),
+    *("analysis.plan", "analysis.inspect"),
     "cli.compare",
 )
 

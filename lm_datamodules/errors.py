@@ -5,10 +5,38 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from difflib import get_close_matches
 from types import ModuleType
+from typing import Protocol, Self
+
+
+class Named(Protocol):
+    """A stage or a corpus, as its settings name it."""
+
+    @property
+    def noun(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
 
 
 class LMDataError(Exception):
-    """Base class of every error caused by settings, data, the cache or a checkpoint."""
+    """Base class of every error caused by settings, data, the cache or a checkpoint.
+
+    Attributes:
+        stage: The name of the stage or corpus that it is about, if any. Its message then starts with that.
+        noun: Which of the two that is.
+    """
+
+    stage: str | None = None
+    noun = "stage"
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        return message if self.stage is None else f"{self.noun.title()} '{self.stage}': {message}"
+
+    def about(self, subject: Named) -> Self:
+        self.stage = subject.name
+        self.noun = subject.noun
+        return self
 
 
 class ConfigError(LMDataError, ValueError):
@@ -48,18 +76,30 @@ class LMDataWarning(UserWarning):
 
 
 @contextmanager
-def naming(label: str) -> Iterator[None]:
-    """Put `label`, such as "Corpus 'web'", in front of any library error raised inside that has none."""
+def naming_stage(name: str, noun: str = "stage") -> Iterator[None]:
+    """Any library error that is raised inside is about this stage, unless it names its own."""
     try:
         yield
     except LMDataError as error:
-        if not str(error).startswith(("Stage '", "Corpus '")):
-            error.args = (f"{label}: {error}",)
+        if error.stage is None:
+            error.stage = name
+            error.noun = noun
         raise
 
 
-def naming_stage(name: str) -> AbstractContextManager[None]:
-    return naming(f"Stage '{name}'")
+def naming(subject: Named) -> AbstractContextManager[None]:
+    return naming_stage(subject.name, subject.noun)
+
+
+@contextmanager
+def prefixing(context: str) -> Iterator[None]:
+    """Put `context`, such as "Arm 'short'", in front of any library error that names no stage."""
+    try:
+        yield
+    except LMDataError as error:
+        if error.stage is None:
+            error.args = (f"{context}: {error}",)
+        raise
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

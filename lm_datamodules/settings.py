@@ -72,7 +72,7 @@ class CorpusSettings(_Settings):
                 f"A {self.noun}'s `name` goes into metric keys and command-line options, so it takes "
                 f"letters, digits, '_' and '-' only; got {self.name!r}."
             )
-        with naming(self.label):
+        with naming(self):
             self._check()
 
     @property
@@ -202,9 +202,9 @@ class StageSettings(CorpusSettings):
         rows = (self.tokens_per_batch or 0) // (seq_len * processes)
         if rows == 0:
             raise ConfigError(
-                f"Stage '{self.name}': `tokens_per_batch` ({self.tokens_per_batch}) is less than one row of "
+                f"`tokens_per_batch` ({self.tokens_per_batch}) is less than one row of "
                 f"{seq_len} tokens on each of {processes} process(es). Raise it to {seq_len * processes}."
-            )
+            ).about(self)
         return rows
 
     def _check(self) -> None:
@@ -361,11 +361,11 @@ def check_stages(
                 if other.noun != each.noun
                 else {"stage": "two stages"}.get(each.noun, "two corpora")
             )
-            raise ConfigError(f"{each.label}: {pair} have this name. Give each its own.")
+            raise ConfigError(f"{pair} have this name. Give each its own.").about(each)
         named[each.name] = each
     earlier = {corpus.name for corpus in corpora}
     for stage in stages:
-        with naming(stage.label):
+        with naming(stage):
             for name in stage.replay_from or stage.mix or ():
                 check_mixable(name, named)
                 if stage.replay_from and name not in earlier:

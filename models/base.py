@@ -12,8 +12,8 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveragi
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import Tensor
 
-from lm_datamodules.base import BaseDataModule
 from lm_datamodules.batches.dataset import Batch
+from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.documents import IGNORED
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.learning_rate.settings import ScheduleSettings

@@ -10,7 +10,6 @@ from torch import Tensor
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.learning_rate.settings import ScheduleName, ScheduleUnit, StageSchedules
 
-from .base import CHECKPOINT_KEY as CHECKPOINT_KEY
 from .base import LanguageModule
 from .gpt import GPT, Architecture, check_shape
 from .loss import Losses

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lm_datamodules.base import BaseDataModule
+from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.learning_rate.rates import Rates
 from lm_datamodules.learning_rate.saved import RATES_KEY, SavedRates

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from lm_datamodules.analysis.inspect_result import InspectedBatch, InspectedRow, Inspection, Passage, Segment
 from lm_datamodules.analysis.plan_run import Followed, follow
-from lm_datamodules.base import BaseDataModule
 from lm_datamodules.batches.gather import Gather
 from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.batches.run import Run, checked_run
 from lm_datamodules.batches.run_settings import RunSettings
+from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.documents import IGNORED
 from lm_datamodules.errors import ConfigError, LMDataWarning
 from lm_datamodules.sampling.passes import Stream

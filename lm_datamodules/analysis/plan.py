@@ -24,10 +24,10 @@ from lm_datamodules.analysis.plan_result import (
     PlannedWarmup,
 )
 from lm_datamodules.analysis.plan_run import Followed, follow
-from lm_datamodules.base import BaseDataModule
 from lm_datamodules.batches.checks import shortfalls
 from lm_datamodules.batches.run import Run, checked_run
 from lm_datamodules.batches.run_settings import RunSettings
+from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.errors import ConfigError, LMDataWarning
 from lm_datamodules.sampling.ramps import shares_at
 from lm_datamodules.settings import StageSettings

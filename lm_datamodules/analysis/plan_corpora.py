@@ -14,7 +14,7 @@ from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.batches.run import Run
 from lm_datamodules.errors import list_some
 from lm_datamodules.files.memo import digest
-from lm_datamodules.sampling.schedule import Draw
+from lm_datamodules.sampling.epoch import Draw
 
 # Up to about this many passes, repeated text is commonly found to be nearly as good as new.
 MANY_PASSES = 4

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from lm_datamodules.base import BaseDataModule
 from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.batches.resuming import resume
 from lm_datamodules.batches.run import Run, RunPlace, checked_run
 from lm_datamodules.batches.run_settings import RunSettings
+from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.errors import ConfigError, LMDataError
 from lm_datamodules.files.names import redact
 from lm_datamodules.history import History

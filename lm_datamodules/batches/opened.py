@@ -18,9 +18,10 @@ from lm_datamodules.errors import ConfigError, naming
 from lm_datamodules.files.memo import digest
 from lm_datamodules.ragged import Ints
 from lm_datamodules.sampling.batching import EvaluationBatching, TrainingBatching
+from lm_datamodules.sampling.epoch import Epoch
 from lm_datamodules.sampling.order import LATEST_VERSION, Order
 from lm_datamodules.sampling.passes import Extent, Stream
-from lm_datamodules.sampling.schedule import Epoch, Schedule
+from lm_datamodules.sampling.schedule import Schedule
 from lm_datamodules.settings import SharedSettings, StageSettings
 from lm_datamodules.store.corpus import CorpusSupplies
 from lm_datamodules.store.folders import Cache
@@ -61,7 +62,7 @@ class OpenCurriculum:
         scored_by_position = {name for name, each in self.scoring.items() if each.stage.position_ids}
         for name in self.needing_ends(self.stages) | scored_by_position:
             if any(split.stream.needs_eos for split in self.splits[name].values()):
-                with naming(self.corpora[name].label):
+                with naming(self.corpora[name]):
                     tokenizer.eos_id  # noqa: B018 (raises if there is none)
         check_tiny_holdouts(supplies, self.splits)
         self.commits = {branch: supply.pin() for each in supplies for branch, supply in each.on_branches}
@@ -72,7 +73,7 @@ class OpenCurriculum:
         self._windows: dict[Stream, Windows] = {}
         self._extents: dict[Stream, Extent] = {}
         for corpus in self._supplies:
-            with naming(corpus.settings.label):
+            with naming(corpus.settings):
                 self.splits[corpus.settings.name] = corpus.open()
         for name, each in self.corpora.items():
             if each.order_by:
@@ -82,7 +83,7 @@ class OpenCurriculum:
         """Open the stores again, for a saved run that needs those of `kept` as they are."""
         for corpus in self._supplies:
             corpus.kept = kept
-            with naming(corpus.settings.label):
+            with naming(corpus.settings):
                 corpus.prepare()
         self._open()
         self.build_tables()
@@ -133,7 +134,7 @@ class OpenCurriculum:
         for corpus in self._supplies:
             if (table := self.order_tables.get(name := corpus.settings.name)) is not None:
                 train = self.splits[name]["train"]
-                with naming(corpus.settings.label):
+                with naming(corpus.settings):
                     table.build(train, partial(corpus.training_scores, train), name)
         for packing in self.row_tables():
             packing.build()
@@ -176,11 +177,11 @@ class OpenCurriculum:
             own = self.splits.get(stage.name)
             origin = f"{own['train'].stream.tokens:,} training tokens" if own else "`tokens_per_epoch`"
             raise ConfigError(
-                f"Stage '{stage.name}': an epoch has {epoch.full_rows:,} row(s) of {epoch.seq_len} tokens, "
+                f"an epoch has {epoch.full_rows:,} row(s) of {epoch.seq_len} tokens, "
                 f"from {origin}, but one step takes {batching.step_rows:,} ({size} per process x "
                 f"{run.processes} process(es) x {accumulation} accumulated). Lower `batch_size` or "
                 "`seq_len`, add data, or set `drop_last` to false."
-            )
+            ).about(stage)
         return batching
 
     def training_batches(self, epoch: Epoch, run: RunSettings, first_row: int = 0) -> Batches:

@@ -184,12 +184,10 @@ def _check_epoch_lengths(run: Run) -> None:
     for epoch in run.schedule.epochs[: run.max_epochs if run.max_epochs >= 0 else None]:
         batches = run.batching(epoch.index).uncut.stop
         if batches == 0:
-            raise ConfigError(
-                f"Stage '{epoch.stage.name}': `limit_train_batches` leaves it no batch. Raise the limit."
-            )
+            raise ConfigError("`limit_train_batches` leaves it no batch. Raise the limit.").about(epoch.stage)
         if interval is not None and interval > batches:
             raise ConfigError(
-                f"Stage '{epoch.stage.name}': `val_check_interval` is {interval}, but its epoch has "
+                f"`val_check_interval` is {interval}, but its epoch has "
                 f"{batches} batches. Lower it, or set `check_val_every_n_epoch` to null "
                 "to count across epochs."
-            )
+            ).about(epoch.stage)

@@ -9,7 +9,7 @@ from typing import Any
 
 from lm_datamodules.batches.run import Run, RunPlace
 from lm_datamodules.decisions import Decision, Kind
-from lm_datamodules.errors import ConfigError, LMDataWarning, naming, printable
+from lm_datamodules.errors import ConfigError, LMDataWarning, naming, prefixing, printable
 from lm_datamodules.sampling.order import Order
 from lm_datamodules.sampling.passes import Stream
 from lm_datamodules.settings import check_mixable
@@ -28,7 +28,7 @@ class Steering:
         """As plain numbers, if the stage at `place` can take it."""
         curriculum, epoch = self.run.curriculum, self.run.schedule[place.epoch]
         stage = epoch.stage
-        with naming(f"{stage.label}, in `set_mix`"):
+        with naming(stage), prefixing("in `set_mix`"):
             if not isinstance(mix, Mapping):
                 raise ConfigError(f"give each name its share, as in {{'web': 0.2}}; got {mix!r}.")
             plain = {name: _plain(share) for name, share in mix.items()}

@@ -30,10 +30,13 @@ def naming_constructors(config: Namespace) -> Iterator[None]:
 
 
 def refused(error: Exception, place: ConfigPlace) -> ConfigError:
+    if isinstance(error, LMDataError) and error.stage is not None:
+        if "corpora" in place.slot:  # A preset takes itself for a stage, also where it is listed as a corpus.
+            error.noun = "corpus"
+        refusal = ConfigError(*error.args)
+        vars(refusal).update(stage=error.stage, noun=error.noun)
+        return refusal
     text = _flat(error)
-    if text.startswith(("Stage '", "Corpus '")):
-        # A preset takes itself for a stage, also where it is listed as a corpus.
-        return ConfigError(text.replace("Stage", "Corpus", 1) if "corpora" in place.slot else text)
     return place.error(f"in `{place.name}`, {text}" if place.name else text)
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from lm_datamodules.base import BaseDataModule
 from lm_datamodules.cli import COMMANDS
 from lm_datamodules.cli.config import config_parser, load_data
+from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.errors import naming, printable
 from lm_datamodules.store.corpus import CorpusSupplies
 from lm_datamodules.store.folders import Cache
@@ -29,5 +29,5 @@ def _training_texts(data: BaseDataModule) -> Iterator[str]:
     trained = {name for stage in data.stage_settings() if stage.seq_lens for name in stage.drawn}
     for settings, sources in data.declared():
         if settings.name in trained:
-            with naming(settings.label):
+            with naming(settings):
                 yield from CorpusSupplies(settings, sources, tokenizer, cache).training_texts()

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from lm_datamodules.ragged import Ints
+from lm_datamodules.sampling.epoch import Draw
 from lm_datamodules.sampling.mixing import Gaps, Segments
 from lm_datamodules.sampling.passes import Extent, Leg, Reading, chunk_for
-from lm_datamodules.sampling.schedule import Draw, Schedule
+from lm_datamodules.sampling.schedule import Schedule
 
 LATEST_VERSION = 2
 

@@ -14,8 +14,7 @@ from lm_datamodules.ragged import Floats
 from lm_datamodules.sampling.allocation import ask, cap, exhausted, whole_rows
 from lm_datamodules.sampling.caps import Caps
 from lm_datamodules.sampling.course import Course, ExtentOf
-from lm_datamodules.sampling.epoch import Draw as Draw
-from lm_datamodules.sampling.epoch import Epoch as Epoch
+from lm_datamodules.sampling.epoch import Draw, Epoch
 from lm_datamodules.sampling.mixing import Gaps, Segments
 from lm_datamodules.sampling.passes import Stream
 from lm_datamodules.settings import StageSettings
@@ -49,7 +48,7 @@ class Schedule:
             versions = iter(
                 [*((stage.as_before(each), not each["epochs"]) for each in earlier), (stage, endless)]
             )
-            with naming(stage.label):
+            with naming(stage):
                 course = self._plan(*next(versions), previous, extent_of)
                 for each in own:
                     planned = self._plan(*next(versions), previous, extent_of) if each.before else None
@@ -61,12 +60,12 @@ class Schedule:
         """The same as a schedule with one more decision, without going through the earlier ones."""
         made, names = copy(self), list(self.courses)
         made.courses, made._notes_by_stage = dict(self.courses), dict(self._notes_by_stage)
-        with naming(self.courses[decision.stage].stage.label):
+        with naming(self.courses[decision.stage].stage):
             course = made.courses[decision.stage] = self.courses[decision.stage].after(decision, extent_of)
         # Only through a cap does a stage's count of rows reach a later one.
         if any(draw.extent.max_passes for epoch in course.epochs for draw in epoch.draws):
             for stage in (self.courses[name].stage for name in names[names.index(decision.stage) + 1 :]):
-                with naming(stage.label):
+                with naming(stage):
                     course = made.courses[stage.name] = made._plan(stage, False, course, extent_of)
         made._index()
         return made

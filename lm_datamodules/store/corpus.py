@@ -41,7 +41,7 @@ class CorpusSupplies:
 
     def pins(self) -> dict[SplitName, Any]:
         """What other ranks must adopt to see the same data."""
-        with naming(self.settings.label):
+        with naming(self.settings):
             return {split: supply.pin() for split, supply in self.given.items()}
 
     def adopt(self, pins: dict[SplitName, Any]) -> None:

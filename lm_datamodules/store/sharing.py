@@ -95,7 +95,7 @@ def _sharing(corpora: Sequence[CorpusSupplies]) -> list[tuple[CorpusSupplies, ..
 def _holders(corpora: Sequence[CorpusSupplies]) -> dict[str, list[CorpusSupplies]]:
     holders = defaultdict(list)
     for corpus in corpora:
-        with naming(corpus.settings.label):
+        with naming(corpus.settings):
             for content in corpus.given["train"].contents():
                 holders[content].append(corpus)
     return holders

@@ -31,7 +31,7 @@ from lm_datamodules.history import History
 from lm_datamodules.metrics import CurriculumMetrics
 from lm_datamodules.trainer import internals
 from lm_datamodules.trainer.atomic import save_atomically
-from lm_datamodules.trainer.checkpoints import CHECKPOINT_KEY as CHECKPOINT_KEY
+from lm_datamodules.trainer.checkpoints import CHECKPOINT_KEY
 from lm_datamodules.trainer.chronicle import Baselines, Chronicle
 from lm_datamodules.trainer.folders import RunFolders
 from lm_datamodules.trainer.generators import Generators

@@ -9,7 +9,7 @@ from lm_datamodules.batches.opened import OpenCurriculum
 from lm_datamodules.decisions import Decision
 from lm_datamodules.errors import LMDataWarning
 from lm_datamodules.history import History, HistoryWriter, StageRecord, TrainingPoint, Validation
-from lm_datamodules.sampling.schedule import Epoch
+from lm_datamodules.sampling.epoch import Epoch
 from lm_datamodules.trainer.position import Cursor
 
 # A ramp is recorded in this many slices, unless that leaves a slice fewer rows than the second figure.

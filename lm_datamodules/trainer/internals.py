@@ -1,4 +1,4 @@
-"""Every use of Lightning's private loop state, in one place. tests/test_resume.py guards all of it.
+"""Every use of Lightning's private loop state, in one place. tests/trainer/test_resume.py guards all of it.
 
 Lightning's own resume depends on which hook saved the checkpoint, and loses or repeats batches for several.
 We overwrite its counters instead, so that every checkpoint looks as if saved between two batches.

@@ -54,7 +54,7 @@ def on_every_rank(work: Callable[[], _Value]) -> list[_Value]:
     results = gather(result)
     for rank, failure in enumerate(results):
         if isinstance(failure, LMDataError):
-            failure.args = (f"{failure} (on rank {rank})",)
+            failure.args = (f"{failure.args[0]} (on rank {rank})",)
             raise failure
     return results
 

@@ -30,7 +30,7 @@ def check_rules(trainer: Trainer, run: Run, stages: list[StageSettings], has_bas
     if curriculum.shared.validate_first and not (trainer.enable_validation and curriculum.having("val")):
         warnings.warn("`validate_first` does nothing, since nothing is validated.", LMDataWarning, 1)
     for stage in stages:
-        with naming(stage.label):
+        with naming(stage):
             if stage.steers_itself and not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 _check_validation(trainer, run, stage)
             if stage.max_forgetting is not None:

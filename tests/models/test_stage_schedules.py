@@ -16,7 +16,7 @@ from lm_datamodules.learning_rate.saved import RATES_KEY
 from tests.models.test_schedule import Bigram
 from tests.support.data import stage
 from tests.support.training import Recorder, three_stages, tiny_gpt, trainer
-from tests.test_resume import Setup
+from tests.trainer.test_resume import Setup
 
 # The stages of `three_stages` have 5, 14 and 9 steps.
 OWN = {"learning_rate": 1e-3, "warmup_steps": 4, "schedule": "cosine", "final_lr_fraction": 0.5}

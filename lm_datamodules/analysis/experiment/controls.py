@@ -91,9 +91,9 @@ def _check_remixable(run: Run) -> None:
         )
     if sliding := [name for name, stage in run.curriculum.stages.items() if stage.stride]:
         raise ConfigError(
-            f"Stage '{sliding[0]}': `stride` holds only for a stage's own text, so a control can't mix the "
+            "`stride` holds only for a stage's own text, so a control can't mix the "
             "same windows into other stages. Drop it, or write the control yourself and give it with --arm."
-        )
+        ).about(run.curriculum.stages[sliding[0]])
 
 
 def _remix(config: Config, control: Control, run: Run, served: Served) -> None:

@@ -21,7 +21,7 @@ from lm_datamodules.batches.run import Run
 from lm_datamodules.batches.sets import validation_sets
 from lm_datamodules.cli.config import dump_yaml
 from lm_datamodules.cli.plan import load_run, run_parser
-from lm_datamodules.errors import ConfigError, naming
+from lm_datamodules.errors import ConfigError, prefixing
 from lm_datamodules.files.memo import digest
 from lm_datamodules.files.names import redact
 
@@ -112,7 +112,7 @@ class Arm:
     def control(self, control: Control, served: Served, devices: list[str]) -> "Arm":
         """With the tokens of `served`. It raises unless the control's own plan has them too."""
         config = control_of(self.config, control, self.run, served)
-        with naming(f"The `{control}` control"):
+        with prefixing(f"The `{control}` control"):
             made = Arm.of(control, ["--config", dump_yaml(config), *devices])
             sets = (validation_sets(each.run.curriculum) for each in (self, made))
             if differences := [*planned_differences(served, made.served), *set_differences(*sets)]:

@@ -21,7 +21,7 @@ from lm_datamodules.analysis.report_runs import Group, comparison_of
 from lm_datamodules.cli.compare.arms import Arm, Asked, first_config
 from lm_datamodules.cli.compare.training import train
 from lm_datamodules.cli.compare.trials import TrialFolder, folder_name
-from lm_datamodules.errors import ConfigError, LMDataWarning, list_some, naming
+from lm_datamodules.errors import ConfigError, LMDataWarning, list_some, prefixing
 from lm_datamodules.files.names import is_url
 from lm_datamodules.files.writing import atomic_write
 from lm_datamodules.history import History
@@ -61,7 +61,7 @@ class Experiment:
             ]
             arms = [base, *(base.control(each, base.served, self._devices) for each in self.controls)]
             for name, own in others:
-                with naming(f"Arm '{name}'"):
+                with prefixing(f"Arm '{name}'"):
                     arm = Arm.of(name, own)
                 if same := next((each for each in arms if each.config == arm.config), None):
                     self._notes.append(f"'{name}' is the same as '{same.name}', and is run once.")

@@ -16,10 +16,10 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lm_datamodules import compare
 from lm_datamodules.cli import main
+from tests.cli.test_cli import refusal
 from tests.sources.test_urls import site as site
 from tests.support.processes import ROOT, free_port, python, run_python
 from tests.support.training import three_stages, tiny_gpt, trainer, write_corpora
-from tests.test_cli import refusal
 
 CONFIG = """
 trainer: {accelerator: cpu, enable_progress_bar: false, enable_model_summary: false, log_every_n_steps: 1}

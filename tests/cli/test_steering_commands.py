@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from tests.test_cli import RUN, refusal
-from tests.test_cli import lightning as lightning
-from tests.test_cli import project as project
+from tests.cli.test_cli import RUN, refusal
+from tests.cli.test_cli import lightning as lightning
+from tests.cli.test_cli import project as project
 
 SAVE = ("--trainer.callbacks+=ModelCheckpoint", "--trainer.callbacks.dirpath=saved")
 

@@ -11,7 +11,7 @@ from lm_models import GPTModule
 from lm_datamodules import report
 from lm_datamodules.cli.config import config_parser, load_data
 from lm_datamodules.history import History
-from tests.released.cases import FIXTURE, digest
+from tests.migrations.cases import FIXTURE, digest
 from tests.support.data import ready
 from tests.support.training import Recorder, trainer
 

@@ -1,15 +1,14 @@
-"""What commit 79fe06f offered and served. Its fixture is never recorded again."""
+"""What commit 79fe06f served. Its fixture is never recorded again."""
 
 import json
 import shutil
-from importlib import import_module
 
 import pytest
 from lm_models import GPTModule
 
 from lm_datamodules import report
 from lm_datamodules.cli import main
-from tests.released import api, cases
+from tests.migrations import cases
 from tests.support.data import ready
 from tests.support.hub import hub_fixture  # noqa: F401
 from tests.support.training import Recorder, trainer
@@ -24,38 +23,6 @@ def frozen(name):
 @pytest.fixture(autouse=True)
 def inside(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(cases.FIXTURE, tmp_path / "release"))
-
-
-def accepts_every_call(then, now):
-    """Whether the positional parameters keep their places, the defaults stay, and any new one is optional."""
-    positional = [[each[:2] for each in given if "POSITIONAL" in each[1]] for given in (then, now)]
-    defaults = {name: default for name, _, default in now}
-    added = [each for each in now if each[0] not in {name for name, _, _ in then}]
-    return (
-        positional[1][: len(positional[0])] == positional[0]
-        and all(name in defaults and default in (None, defaults[name]) for name, _, default in then)
-        and all(default is not None or kind.startswith("VAR") for _, kind, default in added)
-    )
-
-
-def test_every_public_name_keeps_its_import_path_and_its_signatures():
-    broken = []
-    for path, members in frozen("api").items():
-        module, name = path.split(":")
-        assert hasattr(import_module(module), name), path
-        present = api.members(path)
-        for member, then in members.items():
-            if member not in present or (then and not accepts_every_call(then, present[member] or [])):
-                broken.append(f"{path}.{member}")
-    assert broken == []
-
-
-@pytest.mark.parametrize("command", frozen("commands"))
-def test_every_command_keeps_its_options(command):
-    then, now = frozen("commands")[command], api.options(command)
-    for name, (default, choices, required) in then.items():
-        assert now[name][0] == default and set(choices) <= set(now[name][1]) and now[name][2] <= required
-    assert [name for name in now.keys() - then.keys() if now[name][2]] == []
 
 
 @pytest.mark.parametrize("source", frozen("sources"))

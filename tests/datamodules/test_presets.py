@@ -31,7 +31,7 @@ from lm_datamodules.sources.hub import pieces as hub_pieces
 from tests.support import hub_corpora
 from tests.support.hub import hub_fixture, parquet  # noqa: F401
 
-CONFIGS = Path(__file__).parents[1] / "configs"
+CONFIGS = Path(__file__).parents[2] / "configs"
 BOS, EOS = 256, 257
 # Every token, in order, so that a split can be read back as text.
 IN_ORDER = {"tokenizer": "bytes", "shuffle": False, "drop_last": False}

@@ -17,7 +17,7 @@ from tests.support.training import Recorder, trainer
 
 @pytest.fixture
 def data(tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).parent / "fixtures" / "format1", tmp_path / "format1")
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format1", tmp_path / "format1")
     monkeypatch.chdir(tmp_path / "format1")
     return load_data(config_parser("test", ""), ["--config", "run.yaml"])[0]
 

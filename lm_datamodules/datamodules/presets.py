@@ -9,13 +9,13 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from lm_datamodules.corpus import SourceLike
+from lm_datamodules.datamodules.corpus import SourceLike
+from lm_datamodules.datamodules.stage import StageDataModule
 from lm_datamodules.errors import ConfigError, LMDataWarning, naming_stage
 from lm_datamodules.sources import Source, as_source
 from lm_datamodules.sources.filters import checked_filters
 from lm_datamodules.sources.hub import HubSource
 from lm_datamodules.sources.hub.corpora import TinyShakespeareSource, WikiTextArticles
-from lm_datamodules.stage import StageDataModule
 from lm_datamodules.values import TokenCount
 
 # By difficulty: seq_len, and the parts of the corpus.

@@ -5,8 +5,8 @@ from lightning.pytorch import Callback
 
 from tests.support.steering import EVERY_KIND, Script
 from tests.support.training import Recorder, recipe
-from tests.test_resume import VALIDATION, Setup
-from tests.test_resume import start_method as start_method
+from tests.trainer.test_resume import VALIDATION, Setup
+from tests.trainer.test_resume import start_method as start_method
 
 pytestmark = pytest.mark.filterwarnings("ignore::lm_datamodules.LMDataWarning")
 

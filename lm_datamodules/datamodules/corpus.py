@@ -73,7 +73,7 @@ class Corpus:
             if arguments[cap] == "auto":
                 arguments[cap] = None if source is None else getattr(CorpusSettings, cap)
         self._settings = CorpusSettings.from_arguments(arguments)
-        with naming(self._settings.label):
+        with naming(self._settings):
             self._sources = checked_sources(source, val_source, test_source)
             if not self._sources:
                 raise ConfigError(

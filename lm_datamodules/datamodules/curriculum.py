@@ -6,12 +6,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from lm_datamodules.base import BaseDataModule
 from lm_datamodules.batches.loader import Loader
-from lm_datamodules.corpus import Corpus
-from lm_datamodules.errors import ConfigError, LMDataWarning
+from lm_datamodules.datamodules.base import BaseDataModule
+from lm_datamodules.datamodules.corpus import Corpus
+from lm_datamodules.datamodules.stage import StageDataModule
+from lm_datamodules.errors import ConfigError, LMDataWarning, naming_stage
 from lm_datamodules.settings import BatchFormat, CorpusSettings, SharedSettings, StageSettings, check_stages
-from lm_datamodules.stage import StageDataModule
 from lm_datamodules.store.corpus import Declared
 
 
@@ -112,7 +112,8 @@ def _as_corpus(given: Corpus | StageDataModule) -> Declared:
         "end_on_plateau",
     )
     if unused := stage.changed(of_a_stage):
-        raise ConfigError(f"Corpus '{stage.name}': `{unused[0]}` would do nothing here. Set it on a stage.")
+        with naming_stage(stage.name, "corpus"):
+            raise ConfigError(f"`{unused[0]}` would do nothing here. Set it on a stage.")
     if type(given) is StageDataModule:  # A preset has these two whether or not the user set them.
         warnings.warn(
             f"Corpus '{stage.name}': its `seq_len` and batch size do nothing, since each stage has its own. "

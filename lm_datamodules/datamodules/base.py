@@ -322,7 +322,7 @@ class BaseDataModule(LightningDataModule, ABC):
         if local_copy:  # It would download token files; `setup` checks in any case.
             check_shared_rules(corpora)
         for corpus in corpora:
-            with naming(corpus.settings.label):
+            with naming(corpus.settings):
                 corpus.prepare(executor, local_copy)
         if local_copy and any(
             each.settings.packing != "concat" or each.settings.order_by for each in corpora
@@ -334,7 +334,7 @@ class BaseDataModule(LightningDataModule, ABC):
     def _corpora(self, cache: Cache, checkpoint: str | None, refresh: bool = False) -> list[CorpusSupplies]:
         tokenizer, corpora = self.tokenizer, []
         for settings, sources in self.declared():
-            with naming(settings.label):
+            with naming(settings):
                 corpora.append(CorpusSupplies(settings, sources, tokenizer, cache, refresh))
         tell_namesakes_apart(supply for corpus in corpora for supply in corpus.given.values())
         if checkpoint is not None:

@@ -9,9 +9,9 @@ import torch
 import yaml
 
 from lm_datamodules.cli import main
+from lm_datamodules.datamodules.stage import StageDataModule
 from lm_datamodules.errors import ResumeError, SourceError
 from lm_datamodules.sources.tokens import RandomTokenSource, TokenArraySource
-from lm_datamodules.stage import StageDataModule
 from tests.support.token_files import EOS, attached, datatrove, ids_of, llmc, megatron, nanogpt, stream_of
 
 DOCUMENTS = [[*range(10 * number, 10 * number + 9), EOS] for number in range(20)]

@@ -10,8 +10,8 @@ from tests.support import numbered
 from tests.support.data import ready, rows
 from tests.support.steering import Script
 from tests.support.training import three_stages, tiny_gpt
-from tests.test_steering import LONG, ends, letters
-from tests.test_steering import fit as fit
+from tests.trainer.test_steering import LONG, ends, letters
+from tests.trainer.test_steering import fit as fit
 
 SCHEDULES = {
     "cosine": {},

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lm_datamodules.base import BaseDataModule
 from lm_datamodules.batches.loader import Loader
-from lm_datamodules.corpus import SourceLike as SourceLike
+from lm_datamodules.datamodules.base import BaseDataModule
+from lm_datamodules.datamodules.corpus import SourceLike
 from lm_datamodules.errors import ConfigError, naming_stage
 from lm_datamodules.settings import BatchFormat, Packing, SharedSettings, StageSettings, check_stages
 from lm_datamodules.store.corpus import Declared, checked_sources
@@ -147,9 +147,9 @@ class StageDataModule(BaseDataModule):
         built = name in ("mix", "replay_from", "replay_ratio") and hasattr(self, "_settings")
         if built and plain(value) != getattr(self._settings, name):
             raise ConfigError(
-                f"Stage '{self.name}': setting `{name}` would change no batch. During training, call "
+                f"setting `{name}` would change no batch. During training, call "
                 "`set_mix` on the Trainer's DataModule. Before it, build the stage with the new value."
-            )
+            ).about(self._settings)
         super().__setattr__(name, value)
 
     @property
