@@ -1,11 +1,12 @@
 """What is decided while a run trains. Batches are a pure function of the config and a list of these."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal
 
+# Of checkpoints, loader positions and histories. `migrations` lists the earlier ones.
 LATEST_FORMAT = 4
 
 Kind = Literal["set_mix", "end_stage", "cool_down", "end_epoch", "skip", "accept_changes"]
@@ -68,13 +69,6 @@ class Decision:
 
     def __str__(self) -> str:
         return f"Step {self.step}: {self.action} ({self.reason})"
-
-
-def format_for(decisions: Sequence[Decision]) -> int:
-    """The earliest format of checkpoints and histories that can hold these."""
-    if any(decision.kind == "cool_down" for decision in decisions):
-        return LATEST_FORMAT
-    return 3 if decisions else 2
 
 
 def log_text(decisions: Iterable[Decision]) -> str:

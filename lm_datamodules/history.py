@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lm_datamodules.decisions import LATEST_FORMAT, Decision, format_for, log_text, read_log
+from lm_datamodules.decisions import LATEST_FORMAT, Decision, log_text, read_log
 from lm_datamodules.errors import LMDataError
 from lm_datamodules.files.writing import atomic_write
 
 HISTORY_FILE = "curriculum.json"
+_POINT_BITS = 8
 _OPTIONAL = ("decisions", "sets", "training")
 
 
@@ -49,6 +50,12 @@ class TrainingPoint(NamedTuple):
     tokens: int
     loss: float
     rate: float
+
+
+def keeps_point(step: int, logged_every: int) -> bool:
+    """It follows from the step's number alone, so that a resume keeps the same ones."""
+    number, rest = divmod(step, logged_every or 50)
+    return not rest and not number % (1 << max(0, number.bit_length() - _POINT_BITS))
 
 
 @dataclass
@@ -99,13 +106,9 @@ class History:
         return lowest
 
     def to_dict(self) -> dict[str, Any]:
-        saved = {"format": self.format, **asdict(replace(self, training=[]))}
+        saved = {"format": LATEST_FORMAT, **asdict(replace(self, training=[]))}
         saved["training"] = list(map(list, self.training))
         return {key: value for key, value in saved.items() if value or key not in _OPTIONAL}
-
-    @property
-    def format(self) -> int:
-        return format_for(self.decisions)
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "History":
@@ -153,7 +156,7 @@ class HistoryWriter:
     def _head(self) -> dict[str, Any]:
         head = replace(self._history, validations=[], decisions=[]).to_dict()
         del head["validations"]
-        return head | {"format": self._history.format}
+        return head
 
     def _validations(self) -> list[bytes | bytearray]:
         """The latest may still be replaced, so it is converted each time."""

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Literal, Self, get_args
 
 from lm_datamodules.errors import ConfigError, did_you_mean, list_some, naming, nearest
 from lm_datamodules.values import (
+    MOST_TOKENS,
     Share,
-    as_written,
     check_choice,
     check_count,
     check_fraction,
@@ -32,6 +32,10 @@ _TOKEN_COUNTS = ("max_tokens", "val_tokens", "tokens_per_batch", "tokens_per_epo
 _SIZES = ("val_seq_len", "val_batch_size", "batch_size", "stride", "warmup_seq_len")
 _COUNTS = (*_SIZES, "val_docs", "end_on_plateau")
 _FLAGS = ("shuffle", "descending", "drop_last", "add_bos", "add_eos", "position_ids")
+
+MOST_EPOCHS = 100_000
+LONGEST_ROW = 2**24
+MOST_BATCH_TOKENS = 2**28  # On one process, where inputs and labels then take 4 GB.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +105,7 @@ class CorpusSettings(_Settings):
                 check_choice(setting, value, (True, False))
         check_choice("packing", self.packing, get_args(Packing))
         check_fraction("val_fraction", self.val_fraction)
+        _check_row_length("val_seq_len", self.val_seq_len or 1)
         if self.max_passes is not None and not (is_number(self.max_passes) and self.max_passes > 0):
             raise ConfigError(f"`max_passes` must be a number above 0; got {self.max_passes!r}.")
         check_order(self.order_by, self.order_bins)
@@ -139,13 +144,6 @@ class StageSettings(CorpusSettings):
         """A checked copy with other shares, and no rule that steers them."""
         unset: dict[str, Any] = {"replay_from": None, "replay_ratio": None, "max_forgetting": None}
         return replace(self, mix=mix, max_replay=StageSettings.max_replay, **unset | changes)
-
-    def as_before(self, before: Mapping[str, Any]) -> "StageSettings":
-        """With the `mix`, `tokens_per_epoch` and `epochs` that a checkpoint has recorded."""
-        mix = {name: list(map(as_written, values_of(share))) for name, share in before["mix"].items()}
-        seq_len = self.seq_len if len(set(self.lengths)) > 1 else self.lengths[0]
-        lengths = {setting: before[setting] for setting in ("tokens_per_epoch", "epochs")}
-        return self.with_mix(mix, seq_len=seq_len, **lengths)
 
     @cached_property
     def lengths(self) -> tuple[int, ...]:
@@ -211,8 +209,12 @@ class StageSettings(CorpusSettings):
         super()._check()
         for length in self.lengths:
             check_count("seq_len", length)
+            _check_row_length("seq_len", length)
         if self.epochs is not None:
             check_count("epochs", self.epochs, least=0)
+            _check_epochs(self.epochs)
+        if (self.tokens_per_epoch or 0) * len(self.seq_lens) > MOST_TOKENS:
+            raise ConfigError(f"a stage can have up to {MOST_TOKENS:.1e} tokens. Lower `tokens_per_epoch`.")
         if not self.has_source:
             self._check_without_source()
         self._check_lengths()
@@ -328,7 +330,6 @@ class SharedSettings(_Settings):
     batch_format: BatchFormat | None = None
     num_workers: int = 0
     pin_memory: bool | None = None
-    order_version: int | None = None
     corpus_ids: bool = False
     accept_changes: bool = False
     validate_first: bool = False
@@ -338,11 +339,23 @@ class SharedSettings(_Settings):
         check_count("num_workers", self.num_workers, least=0)
         check_choice("batch_format", self.batch_format, (*get_args(BatchFormat), None))
         check_choice("pin_memory", self.pin_memory, (True, False, None))
-        check_choice("order_version", self.order_version, (1, 2, None))
         for setting in ("corpus_ids", "accept_changes", "validate_first"):
             check_choice(setting, getattr(self, setting), (True, False))
         if self.corpus_ids and self.batch_format == "tuple":
             raise ConfigError("An (x, y) tuple has no place for `corpus_ids`. Use batch_format='dict'.")
+
+
+def _check_row_length(setting: str, length: int) -> None:
+    if length > LONGEST_ROW:
+        raise ConfigError(f"`{setting}` can be at most {LONGEST_ROW:,} tokens; got {length:,}. Lower it.")
+
+
+def _check_epochs(count: int) -> None:
+    if count > MOST_EPOCHS:
+        raise ConfigError(
+            f"a curriculum can have up to {MOST_EPOCHS:,} `epochs`; got {count:,}. Take fewer, with a larger "
+            "`tokens_per_epoch`. A lone stage without `epochs` repeats for any `max_epochs` of the Trainer."
+        )
 
 
 def check_stages(
@@ -353,6 +366,7 @@ def check_stages(
         raise ConfigError(
             "Set `tokenizer`: a Hub id such as 'openai-community/gpt2', a tokenizer.json, or 'bytes'."
         )
+    _check_epochs(sum(len(stage.seq_lens) for stage in stages))
     named: dict[str, CorpusSettings] = {}
     for each in (*corpora, *stages):
         if (other := named.get(each.name)) is not None:

@@ -17,14 +17,14 @@ Share = float | list[float]
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _COUNT = re.compile(r"(\d+(?:_\d+)*(?:\.\d*)?(?:e\+?\d\d?)?) ?([kmbt]?)")
-_MOST_TOKENS = 2**62  # Positions are int64.
+MOST_TOKENS = 2**62  # Positions are int64.
 _MOST_BINS = 10_000
 
 
 def token_count(setting: str, value: object) -> int:
     if found := _COUNT.fullmatch(str(value).strip().lower()):
         count = Fraction(found[1]) * _UNITS[found[2]]
-        if count.denominator == 1 and count >= 1 and (count <= _MOST_TOKENS or isinstance(value, int)):
+        if count.denominator == 1 and count >= 1 and (count <= MOST_TOKENS or isinstance(value, int)):
             return int(count)
     raise ConfigError(
         f"`{setting}` must be a whole number of at least 1, such as 2000000, 2e6, 2M or 1.5B; got {value!r}."

@@ -18,15 +18,14 @@ from lm_datamodules.documents import IGNORED
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.learning_rate.settings import ScheduleSettings
 from lm_datamodules.metrics import CurriculumMetrics
-from lm_datamodules.trainer.internals import stop_logging
+from lm_datamodules.migrations.checkpoints import MODEL_KEY, upgrade_checkpoint
+from lm_datamodules.trainer.internals.loop import stop_logging
 from lm_datamodules.trainer.settings import settings_of
 
 from .loss import Losses, logits_loss
 from .optimizer import adamw
 from .schedule import ModuleSchedule, data_of
 from .sharding import clip_shards
-
-CHECKPOINT_KEY = "lm_models"
 
 
 class LanguageModule(LightningModule, ABC):
@@ -158,10 +157,11 @@ class LanguageModule(LightningModule, ABC):
         return logits
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[CHECKPOINT_KEY] = dict(self.trained_on)
+        checkpoint[MODEL_KEY] = dict(self.trained_on)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.trained_on = dict(checkpoint.get(CHECKPOINT_KEY, {}))
+        upgrade_checkpoint(checkpoint)
+        self.trained_on = dict(checkpoint.get(MODEL_KEY, {}))
         if self._trainer is not None and not self.trainer.predicting:
             self._check_tokenizer()
 

@@ -142,9 +142,7 @@ class GPTModule(LanguageModule):
         super().on_load_checkpoint(checkpoint)
         if self._trainer is None:
             return
-        # Checkpoints from before these two settings don't name them.
-        saved = {"architecture": "classic", "optimizer": "adamw"}
-        saved |= checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        saved = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         # Another number of heads would load without complaint, and compute something else.
         for key in ("architecture", "vocab_size", "layers", "heads", "width"):
             if saved.get(key, self.hparams[key]) != self.hparams[key]:
@@ -153,7 +151,7 @@ class GPTModule(LanguageModule):
                     "Use the config that made the checkpoint."
                 )
         resuming = self.trainer.state.fn == "fit" and "lr_schedulers" in checkpoint
-        if resuming and saved["optimizer"] != self.hparams["optimizer"]:
+        if resuming and saved.get("optimizer", self.hparams["optimizer"]) != self.hparams["optimizer"]:
             raise ConfigError(
                 f"The checkpoint's `optimizer` is {saved['optimizer']}, and this one "
                 f"{self.hparams['optimizer']}. Keep it, or start a new run with `fit --init_from`."

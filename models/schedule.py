@@ -8,8 +8,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.learning_rate.rates import Rates
-from lm_datamodules.learning_rate.saved import RATES_KEY, SavedRates
+from lm_datamodules.learning_rate.saved import SavedRates
 from lm_datamodules.learning_rate.settings import ScheduleName, ScheduleSettings, ScheduleUnit, StageSchedules
+from lm_datamodules.migrations.checkpoints import RATES_KEY
 from lm_datamodules.trainer.callback import CurriculumCallback
 
 
@@ -65,28 +66,28 @@ class LearningRateSchedule(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if trainer.state.fn == "fit":
-            self._saved = SavedRates.of(checkpoint)
+            self._saved = SavedRates.from_dict(checkpoint.get(RATES_KEY, {}))
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         self._keep_state(trainer)
-        if self._saved.state is not None:
-            checkpoint[RATES_KEY] = self._saved.state
+        checkpoint[RATES_KEY] = self._saved.to_dict()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = data_of(trainer)
         if trainer.lr_scheduler_configs or not self._peaks:
             return
-        run, step = data._fit_run(), data.progress.step
-        saved = self._saved.for_run(self.settings, run, step, self._saved_peak())
-        self.rates = Rates(self.settings, run, step, saved)
+        step = data.progress.step
+        saved = self._saved.for_plan(self.settings, data.state.plan, step, self._saved_peak())
+        self.rates = Rates(self.settings, data.state.plan, step, saved)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         if self.rates is None or trainer.lr_scheduler_configs:  # Weight averaging adds a scheduler.
             return
-        at = data_of(trainer).progress
-        self.rates.follow(at.step)
+        data = data_of(trainer)
+        at = data.progress
+        self.rates.follow(data.state.plan, at.step)
         rate = self.rates.at(at.stage, at.step)
         groups = _groups(trainer)
         self._peaks += [float(group["lr"]) for group in groups[len(self._peaks) :]]  # Newly unfrozen layers.
@@ -144,7 +145,7 @@ class ModuleSchedule(LearningRateSchedule):
         self._first_rate = pl_module.hparams["learning_rate"]
 
     def _saved_peak(self) -> float:
-        return self._peaks[0] * self._relative((self._saved.model or {}).get("learning_rate", 0))
+        return self._peaks[0] * self._relative(self._saved.learning_rate or 0)
 
     def _scale(self, trainer: Trainer) -> float:
         """The peaks follow a change of `learning_rate`, such as a LearningRateFinder callback makes."""

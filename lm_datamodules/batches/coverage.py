@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.batches.corpora import OpenCorpora
 from lm_datamodules.documents import Remark
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.ragged import Ints, ranges
+from lm_datamodules.settings import CorpusSettings
 from lm_datamodules.store.manifest import MANIFEST
 from lm_datamodules.store.parts import SAMPLED
 from lm_datamodules.store.supply import Split, SplitName
@@ -24,12 +25,12 @@ _NAMES = {"train": "training", "val": "validation", "test": "test"}
 logger = logging.getLogger("lm_datamodules")
 
 
-def lost_in_reading(opened: OpenCurriculum) -> Iterator[str]:
-    for name, splits in opened.splits.items():
+def lost_in_reading(corpora: OpenCorpora) -> Iterator[str]:
+    for name, splits in corpora.splits.items():
         for split in splits.values():
             # A holdout's two sides come from one reading.
             if split.store is not None and split.identity.get("side") != "val":
-                yield from (f"{opened.corpora[name].label}: {each}" for each in _remarks(split))
+                yield from (f"{corpora.settings[name].label}: {each}" for each in _remarks(split))
 
 
 def _remarks(split: Split) -> Iterator[str]:
@@ -52,28 +53,28 @@ def _remarks(split: Split) -> Iterator[str]:
         )
 
 
-def lost_in_rows(opened: OpenCurriculum) -> Iterator[str]:
-    for name, of, seq_len in _row_lengths(opened):
-        corpus, stream = opened.corpora[name], opened.splits[name][of].stream
+def lost_in_rows(corpora: OpenCorpora) -> Iterator[str]:
+    for name, of, seq_len in _row_lengths(corpora):
+        corpus, stream = corpora.settings[name], corpora.splits[name][of].stream
         if corpus.packing == "whole":
-            yield from _left_out(stream, seq_len, corpus.label, of)
+            yield from _left_out(stream, seq_len, corpus, of)
         elif stream.masked:
             yield from _cut_chats(stream, seq_len, corpus.label, of, corpus.packing == "concat")
 
 
-def _row_lengths(opened: OpenCurriculum) -> list[tuple[str, SplitName, int]]:
+def _row_lengths(corpora: OpenCorpora) -> list[tuple[str, SplitName, int]]:
     found: list[tuple[str, SplitName, int]] = [
         (name, "train", length)
-        for stage in opened.stages.values()
-        for length in stage.seq_lens
+        for stage in corpora.stages.values()
+        for length in dict.fromkeys(stage.seq_lens)
         for name in stage.drawn
     ]
-    for name, splits in opened.splits.items():
-        found += [(name, of, opened.scoring[name].seq_len) for of in splits if of != "train"]
+    for name, splits in corpora.splits.items():
+        found += [(name, of, corpora.scoring[name].seq_len) for of in splits if of != "train"]
     return list(dict.fromkeys(found))
 
 
-def _left_out(stream: TokenStream, seq_len: int, label: str, of: SplitName) -> Iterator[str]:
+def _left_out(stream: TokenStream, seq_len: int, corpus: CorpusSettings, of: SplitName) -> Iterator[str]:
     limit = min(stream.tokens, _SCANNED_TOKENS) if stream.needs_eos else stream.tokens
     documents = long = tokens = longest = 0
     for bounds in _document_groups(stream, limit):
@@ -82,13 +83,13 @@ def _left_out(stream: TokenStream, seq_len: int, label: str, of: SplitName) -> I
         long, tokens = long + int((sizes > seq_len).sum()), tokens + int(sizes[sizes > seq_len].sum())
     if long == documents and limit == stream.tokens and of != "train":
         raise ConfigError(
-            f"{label}: none of its {documents:,} {_NAMES[of]} document(s) fits in a row of {seq_len:,} "
+            f"none of its {documents:,} {_NAMES[of]} document(s) fits in a row of {seq_len:,} "
             "tokens, and packing='whole' leaves out the longer ones. Raise `seq_len`, or use "
             "packing='best_fit'."
-        )
+        ).about(corpus)
     if long:
         yield (
-            f"{label}: packing='whole' leaves out {long:,} of {documents:,} {_NAMES[of]} documents"
+            f"{corpus.label}: packing='whole' leaves out {long:,} of {documents:,} {_NAMES[of]} documents"
             f"{_scope(stream, limit)} ({tokens / limit:.1%} of the tokens), which are longer than a row of "
             f"{seq_len:,}. The longest has {longest:,} tokens."
         )

@@ -6,18 +6,24 @@ conversions, so a worker process would cost more to talk to than it saves.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from lm_datamodules.batches.corpora import OpenCorpora
 from lm_datamodules.batches.gather import Gather
+from lm_datamodules.batches.plan import RunPlan
+from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.batches.windows import Windows
 from lm_datamodules.documents import IGNORED
+from lm_datamodules.errors import ConfigError
 from lm_datamodules.ragged import Ints, ranges
 from lm_datamodules.sampling.batching import EvaluationBatching, TrainingBatching
-from lm_datamodules.settings import BatchFormat
+from lm_datamodules.settings import MOST_BATCH_TOKENS, BatchFormat
+from lm_datamodules.store.supply import SplitName
 
 Batch = dict[str, torch.Tensor] | tuple[torch.Tensor, torch.Tensor]
 # From rows to the number of each row's `Windows`, and its place there.
@@ -45,7 +51,41 @@ class Batches(Dataset[Batch]):
     _blocks: dict[int, Gather] = field(default_factory=dict, init=False, repr=False)
     _singly: int = field(default=0, init=False, repr=False)
 
+    @classmethod
+    def for_training(cls, plan: RunPlan, epoch: int, batching: TrainingBatching, rank: int) -> "Batches":
+        shape = plan.schedule.shape(epoch)
+        return cls(
+            plan.windows(epoch),
+            plan.order[epoch],
+            batching,
+            rank,
+            plan.corpora.shared.batch_format or "dict",
+            shape.stage.position_ids,
+            shape.row_length if shape.row_length(0) < shape.seq_len else None,
+            _corpus_ids(plan.corpora, plan.schedule[epoch].drawn),
+        )
+
+    @classmethod
+    def for_evaluation(cls, corpora: OpenCorpora, name: str, split: SplitName, run: RunSettings) -> "Batches":
+        windows = corpora.evaluation_windows(name, split)
+        batching = corpora.evaluation_batching(name, split, run)
+        return cls(
+            [windows],
+            partial(_spread_evenly, batching.rows, windows.count, windows.step),
+            batching,
+            run.rank,
+            corpora.shared.batch_format or "dict",
+            corpora.scoring[name].stage.position_ids,
+            corpus_ids=_corpus_ids(corpora, [name]),
+        )
+
     def __post_init__(self) -> None:
+        size, seq_len = self.batching.batch_size, self.windows[0].seq_len
+        if size * seq_len > MOST_BATCH_TOKENS:
+            raise ConfigError(
+                f"A batch of {size:,} rows of {seq_len:,} tokens is over the limit of {MOST_BATCH_TOKENS:,} "
+                "tokens on a process. Lower `batch_size`, `val_batch_size` or `seq_len`."
+            )
         spans = max(each.spans_per_row for each in self.windows)
         rows = min(_BLOCK_ROWS, _BLOCK_TOKENS // self.windows[0].seq_len, _BLOCK_SPANS // spans)
         self._per_block = max(1, rows // self.batching.batch_size)
@@ -115,6 +155,18 @@ class Batches(Dataset[Batch]):
 def count_targets(labels: Any, batch_format: str) -> Any:
     """In an array or a tensor. Nothing predicts the first of a row's unshifted labels."""
     return (labels[..., int(batch_format == "hf") :] != IGNORED).sum()
+
+
+def _corpus_ids(corpora: OpenCorpora, names: list[str]) -> Ints | None:
+    if not corpora.shared.corpus_ids:
+        return None
+    return np.array(list(map(list(corpora.settings).index, names)), np.int64)
+
+
+def _spread_evenly(chosen: int, count: int, step: int, rows: Ints) -> tuple[Ints, Ints]:
+    """Row i is the middle window of the i-th of `chosen` equal parts."""
+    whole, rest = divmod(count, 2 * chosen)
+    return np.zeros_like(rows), ((2 * rows + 1) * whole + (2 * rows + 1) * rest // (2 * chosen)) * step
 
 
 def _cut(batch: dict[str, Ints], length: int) -> dict[str, Ints]:

@@ -13,12 +13,13 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lm_datamodules.batches.dataset import Batch, Batches
-from lm_datamodules.batches.identity import Identity, check_resumable, identity_of
-from lm_datamodules.batches.opened import OpenCurriculum
-from lm_datamodules.batches.resuming import reopen_stores, resume
-from lm_datamodules.batches.run import RunPlace
+from lm_datamodules.batches.identity import Identity, identity_of
+from lm_datamodules.batches.position import RunPlace
 from lm_datamodules.batches.run_settings import RunSettings
+from lm_datamodules.batches.state import RunState
+from lm_datamodules.decisions import LATEST_FORMAT
 from lm_datamodules.errors import LMDataWarning, ResumeError
+from lm_datamodules.migrations.checkpoints import upgraded_position
 from lm_datamodules.sampling.batching import TrainingBatching
 
 
@@ -29,17 +30,13 @@ class _InOrder(DistributedSampler[int]):
         super().__init__(batches, batches.batching.processes, batches.rank, shuffle=False)
         self._batches = batches
         self.first = 0  # After a decision, the batch to go on with.
-        self._epochs_announced: set[int] = set()
+        self.on_new_epoch: Callable[[], None] | None = None
+        self._announced: int | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        self._epochs_announced.add(epoch)
-        if len(self._epochs_announced) == 2 and isinstance(self._batches.batching, TrainingBatching):
-            warnings.warn(
-                "This loader serves one epoch, so using it for another repeats the same batches. Give the "
-                "Trainer the DataModule itself, or call train_dataloader(epoch=...) for each epoch.",
-                LMDataWarning,
-                stacklevel=2,
-            )
+        if self._announced not in (None, epoch) and self.on_new_epoch is not None:
+            self.on_new_epoch()
+        self._announced = epoch
 
     def __iter__(self) -> Iterator[int]:
         batching = self._batches.batching
@@ -111,49 +108,96 @@ class Loader(DataLoader[Batch]):
 
 
 class TrainingLoader(Loader):
-    """One epoch. `state_dict` and `load_state_dict` carry a plain loop's position across a restart.
+    """One epoch of a run. `state_dict` and `load_state_dict` carry a plain loop's position across a restart.
 
-    After a decision it drops what it has fetched ahead. It tells `reading` whenever its place is the run's.
+    After a decision it drops what it has fetched ahead, and goes on with the new plan.
+
+    Args:
+        state: The run.
+        settings: Say which slice of each batch is this process's.
+        epoch: The epoch to serve, from `first_row` on.
+        moves_on: Serve the next epoch once this one has been read to its end.
+        reading: In a plain loop, it is told whenever this loader's place is the run's.
     """
 
     sampler: _InOrder
 
     def __init__(
         self,
-        batches: Batches,
+        state: RunState,
+        settings: RunSettings,
         epoch: int,
-        identity: Identity,
+        first_row: int = 0,
         num_workers: int = 0,
         pin_memory: bool = False,
-        curriculum: OpenCurriculum | None = None,
+        moves_on: bool = False,
         reading: Callable[["TrainingLoader"], None] | None = None,
-        uncut_length: bool = False,
         **rebuilt: Any,
     ) -> None:
-        super().__init__(batches, num_workers, pin_memory)
-        self.epoch, self.reading, self.uncut_length = epoch, reading, uncut_length
-        self.identity, self.curriculum = identity, curriculum
-        self._order = self._identified = curriculum and curriculum.order
-        self._next_batch, self.is_being_read = self._batching.start, False
+        self.state = state
+        self.settings = settings
+        self.epoch = epoch
+        self.first_row = first_row
+        self.moves_on = moves_on
+        self.reading = reading
+        self.is_being_read = False
+        self._revision = state.revision  # Of the plan that `batches` follow.
+        self._identity: Identity | None = None
+        super().__init__(self._planned_batches(), num_workers, pin_memory)
+        self._next_batch = self._batching.start
+        self.sampler.on_new_epoch = self._next_epoch
 
     def __len__(self) -> int:
         """A Trainer spaces its validations by this, and must do so alike before and after a resume."""
         self._follow()
-        return (self._batching.uncut if self.uncut_length else self._batching).length
+        return (self._batching if self.reading else self._batching.uncut).length
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        if self.moves_on and self.place.epoch_done:
+            self._next_epoch()
         self.is_being_read = True
         try:
             yield from self._serve()
         finally:
             self.is_being_read = False
 
+    @property
+    def place(self) -> RunPlace:
+        """After the last batch served."""
+        self._follow()
+        batching = self._batching
+        done = self._next_batch >= batching.stop
+        return RunPlace(self.epoch, batching.rows if done else batching.row_at(self._next_batch), done)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch served, with the decisions. It is the same on every rank."""
+        row = self.place.row
+        self._identity = self._identity or identity_of(self.state.plan, self.epoch + 1)
+        return {"format": LATEST_FORMAT, "epoch": self.epoch, "row": row, "identity": self._identity}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make iteration start at a saved position, with any batch size and number of processes.
+
+        The loaders that the DataModule gives afterwards go on with the saved run's stores and order too.
+        """
+        saved = upgraded_position(state)
+        if saved["epoch"] != self.epoch and not self.moves_on:
+            raise ResumeError(
+                f"This position is in epoch {saved['epoch']}, but the loader serves epoch {self.epoch}. "
+                'Ask for train_dataloader(epoch=state["epoch"]).'
+            )
+        self.state.position.move_to(RunPlace(saved["epoch"], saved["row"], False))
+        self.state.resume(saved["identity"])
+        self._start_at(saved["epoch"], saved["row"])
+        if self.reading is not None:
+            self.reading(self)
+
     def _serve(self) -> Iterator[Batch]:
-        curriculum, served = self.curriculum, 0
+        served = 0
         while True:
             self._follow()
-            order, served = self._order, max(served, self._batching.start)
-            self.sampler.first = served
+            revision = self._revision
+            served = self.sampler.first = max(served, self._batching.start)
             batches = super().__iter__()
             self.sampler.first = 0
             for batch in batches:
@@ -161,59 +205,45 @@ class TrainingLoader(Loader):
                 if self.reading is not None:
                     self.reading(self)
                 yield batch
-                if curriculum is not None and curriculum.order is not order:
+                if self.state.revision != revision:
                     break
             else:
                 return
 
-    @property
-    def place(self) -> RunPlace:
-        """After the last batch served."""
-        self._follow()
-        batching, served = self._batching, self._next_batch
-        done = served >= batching.stop
-        return RunPlace(self.epoch, batching.rows if done else batching.row_at(served), done)
+    def _next_epoch(self) -> None:
+        if self.moves_on:
+            self._start_at(self.epoch + 1, 0)
+            return
+        warnings.warn(
+            "This loader serves one epoch, so using it for another repeats the same batches. Give the "
+            "Trainer the DataModule itself, or call train_dataloader(epoch=...) for each epoch.",
+            LMDataWarning,
+            stacklevel=3,
+        )
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch served, with the decisions. It is the same on every rank."""
-        row = self.place.row
-        if self.curriculum is not None and self._identified is not self._order:
-            self.identity, self._identified = identity_of(self.curriculum, self.epoch + 1), self._order
-        return {"epoch": self.epoch, "row": row, "identity": self.identity}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make iteration start at a saved position, with any batch size and number of processes.
-
-        The loaders that the DataModule gives afterwards go on with the saved run's stores and order too.
-        """
-        if state["epoch"] != self.epoch:
-            raise ResumeError(
-                f"This position is in epoch {state['epoch']}, but the loader serves epoch {self.epoch}. "
-                'Ask for train_dataloader(epoch=state["epoch"]).'
-            )
-        if self.curriculum is None:  # The order can't be changed to the saved one.
-            check_resumable(state["identity"], self.identity, self.identity["order"]["version"])
-        else:
-            reopen_stores(self.curriculum, state["identity"])
-            settings = RunSettings(processes=self._batching.processes, rank=self.batches.rank)
-            resume(self.curriculum, state["identity"], RunPlace(self.epoch, state["row"], False), settings)
-        self.batches.restart(replace(self.batches, batching=replace(self._batching, first_row=state["row"])))
-        self._follow()
+    def _start_at(self, epoch: int, first_row: int) -> None:
+        self.epoch = epoch
+        self.first_row = first_row
+        self._restart()
         self._next_batch = self._batching.start
-        if self.reading is not None:
-            self.reading(self)
 
     def _follow(self) -> None:
-        curriculum = self.curriculum
-        if curriculum is None or curriculum.order is self._order:
-            return
-        self._order, schedule = curriculum.order, curriculum.schedule
-        if self.epoch in schedule:
-            epoch = schedule[self.epoch]
-            batching = replace(self._batching, rows=epoch.rows, full_rows=epoch.full_rows)
-            self.batches.restart(curriculum.batches_of(epoch, batching, self.batches.rank))
+        if self._revision != self.state.revision:
+            self._restart()
+
+    def _restart(self) -> None:
+        self._revision = self.state.revision
+        self._identity = None
+        if self.epoch in self.state.plan.schedule:
+            self.batches.restart(self._planned_batches())
         else:  # A stage that repeats has been ended before it.
             self.batches.restart(replace(self.batches, batching=replace(self._batching, rows=0)))
+
+    def _planned_batches(self) -> Batches:
+        plan = self.state.plan
+        batching = plan.corpora.batching(plan.schedule.shape(self.epoch), self.settings, self.first_row)
+        self.state.warn_of_early_repeats(until=self.epoch)
+        return Batches.for_training(plan, self.epoch, batching, self.settings.rank)
 
     @property
     def _batching(self) -> TrainingBatching:

@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from lm_datamodules.batches.order_table import OrderTable
-from lm_datamodules.ragged import Ints, ranges
-from lm_datamodules.sampling.packing import best_fit
+from lm_datamodules.ragged import Ints
+from lm_datamodules.sampling.packing import PackedRows, best_fit
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.store.row_file import Table
 from lm_datamodules.store.supply import Split
@@ -29,8 +29,10 @@ class RowTable(Table):
     def __init__(
         self, split: Split, seq_len: int, cache: Cache, whole: bool = False, ordered: OrderTable | None = None
     ) -> None:
-        self._text, self._seq_len, self._whole = ordered or split.stream, seq_len, whole
-        self._borders = ordered.borders if ordered else (0, split.stream.tokens)
+        self._text = ordered or split.stream
+        self._seq_len = seq_len
+        self.whole = whole
+        self.borders = ordered.borders if ordered else (0, split.stream.tokens)
         marks = (["whole"] if whole else []) + ([ordered.checksum] if ordered else [])
         super().__init__(split.table_path(cache, seq_len, after=marks))
 
@@ -38,15 +40,20 @@ class RowTable(Table):
         return len(self._open()[1]) - 1
 
     @property
+    def span_count(self) -> int:
+        return len(self._open()[0])
+
+    @property
     def spans_per_row(self) -> int:
-        return -(-len(self._open()[0]) // max(1, len(self))) or 1
+        return -(-self.span_count // max(1, len(self))) or 1
 
     def spans(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
         """How many spans each row has, their starts and their stops."""
-        spans, firsts = self._open()
-        counts = firsts[rows + 1] - firsts[rows]
-        starts, stops = spans.take(ranges(firsts[rows], counts), axis=0).T
-        return counts, starts, stops
+        return PackedRows(*self._open()).spans(rows)
+
+    def document_bounds(self) -> Ints:
+        """Where the first document starts, and where each ends."""
+        return np.unique(np.concatenate(list(self._bounds_by_group())))
 
     def padding(self) -> int:
         """The positions in all rows that hold no token."""
@@ -59,14 +66,14 @@ class RowTable(Table):
         return bisect_left(range(len(self)), border, key=lambda row: spans[firsts[row], 0])
 
     def build(self) -> None:
-        self._write(self._groups())
+        self._write(best_fit(bounds, self._seq_len, self.whole) for bounds in self._bounds_by_group())
 
-    def _groups(self) -> Iterator[tuple[Ints, Ints]]:
-        for start, stop in pairwise(self._borders):
+    def _bounds_by_group(self) -> Iterator[Ints]:
+        for start, stop in pairwise(self.borders):
             for group in range(start, stop, _GROUP_TOKENS):
                 last = [stop] if group + _GROUP_TOKENS >= stop else []
                 ends = self._text.document_ends(group, min(stop, group + _GROUP_TOKENS))
                 bounds = np.concatenate([[start], ends, np.array(last, np.int64)])
                 del ends
-                yield best_fit(bounds, self._seq_len, self._whole)
+                yield bounds
                 start = int(bounds[-1])

@@ -3,22 +3,22 @@
 import numpy as np
 import xxhash
 
-from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.batches.corpora import OpenCorpora
 from lm_datamodules.files.memo import digest
 
 
-def validation_sets(curriculum: OpenCurriculum) -> dict[str, dict[str, str]]:
+def validation_sets(corpora: OpenCorpora) -> dict[str, dict[str, str]]:
     """For each, a hash of its `text` in any order and under any tokenizer, and one of its `rows`."""
-    return {name: _identify(curriculum, name) for name in curriculum.having("val")}
+    return {name: _identify(corpora, name) for name in corpora.having("val")}
 
 
-def _identify(curriculum: OpenCurriculum, name: str) -> dict[str, str]:
-    split, corpus, (seq_len, stage) = (
-        curriculum.splits[name]["val"],
-        curriculum.corpora[name],
-        curriculum.scoring[name],
-    )
-    stream, in_order, total = split.stream, xxhash.xxh3_64(), 0
+def _identify(corpora: OpenCorpora, name: str) -> dict[str, str]:
+    split = corpora.splits[name]["val"]
+    corpus = corpora.settings[name]
+    seq_len, stage = corpora.scoring[name]
+    stream = split.stream
+    in_order = xxhash.xxh3_64()
+    total = 0
     text: object = split.identity  # Ready-made tokens have no text to know them by.
     if split.store is not None and split.store.stream.tokens == stream.tokens:
         for hashes in split.store.columns("hash"):
@@ -27,5 +27,5 @@ def _identify(curriculum: OpenCurriculum, name: str) -> dict[str, str]:
         text = [str(total % 2**64), split.store.documents, stream.masked]
     scored = corpus.val_tokens if (corpus.val_tokens or stream.tokens) < stream.tokens + seq_len else None
     cut = [stream.tokens, scored, seq_len, corpus.packing, stage.position_ids]
-    rows = [text, in_order.hexdigest(), curriculum.tokenizer.fingerprint, *cut]
+    rows = [text, in_order.hexdigest(), corpora.tokenizer.fingerprint, *cut]
     return {"text": digest(text)[:16], "rows": digest(rows)[:16]}

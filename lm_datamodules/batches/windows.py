@@ -1,6 +1,7 @@
 """The windows of a token stream at one row length, cut from concatenated text or packed by best fit."""
 
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from lm_datamodules.batches.order_table import OrderTable
 from lm_datamodules.batches.row_table import RowTable
 from lm_datamodules.ragged import Ints
+from lm_datamodules.sampling.packing import PackedRows
 from lm_datamodules.token_files.stream import TokenStream
 
 
@@ -24,6 +26,16 @@ class Windows:
     pad_last: bool
     packed: RowTable | None = None
     ordered: OrderTable | None = None
+    repacked: PackedRows | None = None  # More rows, whose places follow those of `packed`.
+
+    def with_rows(self, repacked: PackedRows | None) -> "Windows":
+        return self if repacked is None else replace(self, repacked=repacked)
+
+    def bin_at(self, place: int) -> int:
+        """Counted from 0."""
+        if self.repacked is not None and place >= self.count:
+            return bisect_right(self.repacked.bins, place - self.count)
+        return bisect_right(self.bins, place + (self.step - 1) // 2)
 
     @property
     def tokens(self) -> int:
@@ -63,15 +75,24 @@ class Windows:
         if self.ordered is None:
             return counts, starts, stops
         documents, starts, stops = self.ordered.spans(starts, stops)
-        return (
-            documents if self.packed is None else counts,
-            starts,
-            stops,
-        )  # A packed span is in one document.
+        # A packed span is in one document.
+        return documents if self.packed is None else counts, starts, stops
 
     def cuts(self, places: Ints) -> tuple[Ints, Ints, Ints]:
         """The same for the text that they are cut from."""
         if self.packed is not None:
-            return self.packed.spans(places)
+            return self.packed.spans(places) if self.repacked is None else self._from_both_tables(places)
         starts = np.minimum(places, self.tokens - 1)
         return np.ones_like(starts), starts, np.minimum(starts + self.seq_len + 1, self.tokens)
+
+    def _from_both_tables(self, places: Ints) -> tuple[Ints, Ints, Ints]:
+        assert self.packed is not None and self.repacked is not None
+        is_own = places < self.count
+        own = self.packed.spans(places[is_own])
+        others = self.repacked.spans(places[~is_own] - self.count)
+        counts = np.empty_like(places)
+        counts[is_own], counts[~is_own] = own[0], others[0]
+        spans = np.empty((2, counts.sum()), np.int64)
+        spans[:, is_own.repeat(counts)] = own[1:]
+        spans[:, ~is_own.repeat(counts)] = others[1:]
+        return counts, spans[0], spans[1]

@@ -14,13 +14,15 @@ import torch.distributed as dist
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
-from lm_datamodules.batches.checks import as_seen, check_agreement, shortfalls
-from lm_datamodules.batches.dataset import count_targets
-from lm_datamodules.batches.identity import identity_of
+from lm_datamodules.batches.checks import as_seen, check_agreement, shortfalls, warn_of_notes
+from lm_datamodules.batches.corpora import OpenCorpora
+from lm_datamodules.batches.dataset import Batches, count_targets
 from lm_datamodules.batches.loader import Loader, TrainingLoader
-from lm_datamodules.batches.opened import OpenCurriculum
-from lm_datamodules.batches.run import Progress, Run
+from lm_datamodules.batches.plan import RunPlan
+from lm_datamodules.batches.position import Progress
 from lm_datamodules.batches.run_settings import RunSettings
+from lm_datamodules.batches.state import RunState
+from lm_datamodules.datamodules.frozen import FrozenSettings
 from lm_datamodules.errors import ConfigError, LMDataError, LMDataWarning, naming
 from lm_datamodules.history import History
 from lm_datamodules.settings import SharedSettings, StageSettings, check_stages
@@ -30,12 +32,12 @@ from lm_datamodules.store.sharing import check_shared_rules, warn_of_trained_eva
 from lm_datamodules.store.supply import SplitName
 from lm_datamodules.store.text import tell_namesakes_apart
 from lm_datamodules.tokenization import Tokenizer, load_tokenizer
-from lm_datamodules.trainer import internals
 from lm_datamodules.trainer.callback import CurriculumCallback
 from lm_datamodules.trainer.checkpoints import data_behind
+from lm_datamodules.trainer.decision_queue import DecisionQueue
 from lm_datamodules.trainer.folders import RunFolders
-from lm_datamodules.trainer.pilot import Pilot
-from lm_datamodules.trainer.plain_loop import PlainPilot
+from lm_datamodules.trainer.internals import loop
+from lm_datamodules.trainer.plain_loop import PlainLoop
 from lm_datamodules.trainer.ranks import is_distributed, on_every_rank, sum_over_ranks
 from lm_datamodules.trainer.settings import check_callbacks, settings_of
 from lm_datamodules.trainer.shutdown import close_group_at_exit
@@ -47,19 +49,19 @@ _ONE_IMPORT_STYLE = (
 )
 
 
-class BaseDataModule(LightningDataModule, ABC):
+class BaseDataModule(FrozenSettings, LightningDataModule, ABC):
     def __init__(self, shared: SharedSettings) -> None:
         super().__init__()
         self.shared = shared
-        self._opened: OpenCurriculum | None = None
-        self._run: Run | None = None
+        self._state: RunState | None = None  # Of the last `setup` for training.
+        self._for_scoring: OpenCorpora | None = None  # Of a `setup` since then that wasn't for training.
         # The callbacks of the last fit, and of the last Trainer call.
         self._fit = self._latest = CurriculumCallback()
         self._prepare_error: Exception | None = None
         self._checkpoint: str | None = None  # The one that the running Trainer is about to load.
         self._folders: RunFolders | None = None
         self._own_share: RunSettings | None = None  # As a plain loop has named it.
-        self._pilot: Pilot | PlainPilot | None = None
+        self._steering: DecisionQueue | PlainLoop | None = None
 
     def __iter__(self) -> NoReturn:
         """`pytorch_lightning` doesn't know this for a DataModule, and takes it for a loader."""
@@ -90,11 +92,11 @@ class BaseDataModule(LightningDataModule, ABC):
             raise ConfigError(f"This Trainer is `pytorch_lightning`'s. {_ONE_IMPORT_STYLE}")
         self._trainer = trainer
         if self._running_trainer is not None:
-            internals.report_checkpoint(self._running_trainer, self._note_checkpoint)
+            loop.report_checkpoint(self._running_trainer, self._note_checkpoint)
         # The last moment at which "not set" can be told from Lightning's stand-in of 1000 epochs.
         fitting = trainer is not None and trainer.state.fn == TrainerFn.FITTING
         if trainer is not None and fitting and trainer.max_epochs is None and not self._endless:
-            internals.limit_epochs(trainer, -1)
+            loop.limit_epochs(trainer, -1)
 
     def _note_checkpoint(self, path: str | None) -> None:
         assert self.trainer is not None
@@ -130,19 +132,19 @@ class BaseDataModule(LightningDataModule, ABC):
         Use it for a learning-rate schedule: the Trainer's `estimated_stepping_batches` assumes that all
         epochs are as long as the first. A repeating stage has the Trainer's limit, or None.
         """
-        return self._fit_run().total_steps
+        return self.state.plan.total_steps
 
     @property
     def progress(self) -> Progress:
         """Where the Trainer stands in the curriculum."""
-        if not hasattr(self._fit, "cursor"):
+        if not self._fit.has_fitted:
             raise LMDataError("`progress` is known once Trainer.fit has set this DataModule up.")
         return self._fit.cursor.progress()
 
     @property
     def history(self) -> History:
         """The stages begun and the validations that `CurriculumMetrics` has logged, across resumes."""
-        return self._fit.chronicle.history
+        return self._fit.recorder.history
 
     def stage_end_losses(self) -> dict[str, float]:
         """Each ended stage's validation loss as it ended, for the weights being trained or scored."""
@@ -196,13 +198,13 @@ class BaseDataModule(LightningDataModule, ABC):
     def _steer(self, call: str, reason: str | None, *arguments: Any) -> None:
         if (trainer := self._running_trainer) is not None and trainer.state.fn != TrainerFn.FITTING:
             return  # A fit's callbacks also run in `validate` and `test`, which have no next step.
-        if self._pilot is None:
+        if self._steering is None:
             raise LMDataError(
                 "There is no run to steer. Call this on the DataModule that the Trainer is fitting, which is "
                 '`trainer.datamodule`, or in a plain loop after setup("fit").'
             )
         reason = f"called by {sys._getframe(2).f_code.co_qualname}" if reason is None else str(reason)
-        getattr(self._pilot, call)(*arguments, reason=reason)
+        getattr(self._steering, call)(*arguments, reason=reason)
 
     def tokens_per_byte(self, split: SplitName = "val") -> dict[str, float]:
         """Each validation or test set's tokens per byte of text, in the order of the loaders."""
@@ -253,9 +255,9 @@ class BaseDataModule(LightningDataModule, ABC):
         def open_stores() -> dict[str, Any]:
             for corpus, pins in zip(corpora, first_rank_pins, strict=False):
                 corpus.adopt(pins)
-            self._opened = self._open_corpora(corpora, cache)
-            self._attach(self._opened, fitting)
-            return as_seen(self._opened, fitting) if is_distributed() else {}
+            opened = self._open_corpora(corpora, cache)
+            self._attach(opened, fitting)
+            return as_seen(opened, self.state.plan if fitting else None) if is_distributed() else {}
 
         first_rank_pins = on_every_rank(find_sources)[0]
         check_agreement(on_every_rank(open_stores))
@@ -268,31 +270,41 @@ class BaseDataModule(LightningDataModule, ABC):
         close_group_at_exit(self._latest.stopped_together)
 
     def train_dataloader(self, epoch: int | None = None) -> TrainingLoader:
-        """This rank's batches of `epoch`. Unset, it is the Trainer's epoch, or 0 without one."""
-        run, trainer = self._fit_run(), self._running_trainer
+        """This rank's batches of `epoch`, which a plain loop over several epochs has to give.
+
+        Unset, it is the Trainer's epoch. Without a Trainer, the loader of a lone stage that repeats then
+        serves the next epoch each time that it has been read to its end.
+        """
+        state = self.state
+        workers, pin_memory = self._loader_settings()
         if epoch is not None:
             check_count("epoch", epoch, least=0)
-        opened, first_row = run.curriculum, 0
-        if epoch is None and trainer is not None:
-            # `estimated_stepping_batches` asks for a loader before a checkpoint's counters are restored.
-            epoch = max(trainer.current_epoch, self._fit.cursor.position.epoch)
-            if epoch in run.schedule:
-                first_row = self._fit.cursor.first_row(epoch)
-            else:  # A finished run was resumed: Lightning asks for a loader, then stops.
-                epoch = max((each.index for each in run.schedule.epochs if each.rows), default=0)
-        index = epoch or 0
-        settings = run.settings if trainer is not None else self._run_settings()
-        batches = opened.training_batches(run.schedule[index], settings, first_row)
-        arguments = batches, index, identity_of(opened, index + 1), *self._loader_settings(), opened
-        if trainer is not None:
-            return TrainingLoader(*arguments, uncut_length=True)
-        if not isinstance(self._pilot, PlainPilot):
-            self._pilot = PlainPilot(run)
-        loader = TrainingLoader(*arguments, self._pilot.reading)
-        self._pilot.made(loader)
+        if (trainer := self._running_trainer) is not None:
+            index, first_row = self._fit.cursor.loader_start(trainer) if epoch is None else (epoch, 0)
+            return TrainingLoader(state, state.plan.settings, index, first_row, workers, pin_memory)
+        if epoch is None and (self.num_epochs or 0) > 1:
+            raise ConfigError(
+                f"This run has {self.num_epochs:,} epochs, and a loader serves one. Give `epoch`, as in `for "
+                "epoch in range(data.num_epochs): data.train_dataloader(epoch=epoch)`, or give a Lightning "
+                "Trainer the DataModule itself."
+            )
+        if not isinstance(self._steering, PlainLoop):
+            self._steering = PlainLoop(state)
+        moves_on = epoch is None and self._endless
+        settings = self._run_settings()
+        loader = TrainingLoader(
+            state, settings, epoch or 0, 0, workers, pin_memory, moves_on, self._steering.reading
+        )
+        self._steering.made(loader)
         return loader
 
-    def open_for(self, checkpoint: str | None) -> OpenCurriculum:
+    def plan_for(self, settings: RunSettings) -> RunPlan:
+        """The open run's rows and decisions, in the steps of these settings."""
+        if self._for_scoring is None and self._state is not None:
+            return self._state.plan.with_settings(settings)
+        return RunPlan.of(self.opened, settings)
+
+    def open_for(self, checkpoint: str | None) -> OpenCorpora:
         """The stores that a checkpoint was trained on, apart from those that this DataModule has open."""
         self._prepare(None, False, checkpoint)
         cache = Cache(self.shared.cache_dir)
@@ -305,13 +317,15 @@ class BaseDataModule(LightningDataModule, ABC):
         )
 
     def _evaluation_loaders(self, split: SplitName) -> dict[str, Loader]:
-        opened, settings = self.opened, self._run_settings()
-        trainer, names = self._running_trainer, opened.having(split)
+        opened = self.opened
+        names = opened.having(split)
+        settings = self._run_settings()
+        trainer = self._running_trainer
         if not names and trainer is not None and trainer.state.fn != TrainerFn.FITTING:
             remedy = "a `test_source`" if split == "test" else "a `val_source`, or a `val_fraction` above 0"
             raise ConfigError(f"No stage has {split} data. Give a stage {remedy}.")
         return {
-            name: Loader(opened.evaluation_batches(name, split, settings), *self._loader_settings())
+            name: Loader(Batches.for_evaluation(opened, name, split, settings), *self._loader_settings())
             for name in names
         }
 
@@ -327,7 +341,7 @@ class BaseDataModule(LightningDataModule, ABC):
         if local_copy and any(
             each.settings.packing != "concat" or each.settings.order_by for each in corpora
         ):
-            OpenCurriculum(
+            OpenCorpora(
                 corpora, self.stage_settings(), self.shared, self.tokenizer, cache, self._endless
             ).build_tables()
 
@@ -346,8 +360,8 @@ class BaseDataModule(LightningDataModule, ABC):
                         supply.adopt(commits[branch])
         return corpora
 
-    def _open_corpora(self, corpora: list[CorpusSupplies], cache: Cache) -> OpenCurriculum:
-        opened = OpenCurriculum(
+    def _open_corpora(self, corpora: list[CorpusSupplies], cache: Cache) -> OpenCorpora:
+        opened = OpenCorpora(
             corpora, self.stage_settings(), self.shared, self.tokenizer, cache, self._endless
         )
         check_shared_rules(corpora)
@@ -356,26 +370,32 @@ class BaseDataModule(LightningDataModule, ABC):
             warnings.warn(problem, LMDataWarning, stacklevel=1)
         return opened
 
-    def _attach(self, opened: OpenCurriculum, fitting: bool) -> None:
+    def _attach(self, opened: OpenCorpora, fitting: bool) -> None:
         """Plan the run, and set the Trainer up for it."""
+        self._for_scoring = None if fitting else opened
         trainer = self._running_trainer
         if trainer is None:
             if fitting:
-                self._run = Run(opened, self._run_settings())
-                self._pilot = PlainPilot(self._run)
+                self._state = self._plain_state(opened)
+                self._steering = PlainLoop(self._state)
             return
         check_callbacks(trainer)
         self._check_batch_format(trainer)
         # Batches are cheapest in the main process, whatever Lightning's rule of thumb says.
         warnings.filterwarnings("ignore", "The '.*_dataloader' does not have many workers")
-        self._latest = CurriculumCallback.of(trainer, opened)
-        self._latest.folders = self._folders or RunFolders(trainer, None)
+        self._latest = CurriculumCallback.of(trainer, opened, self._folders or RunFolders(trainer, None))
         if fitting:
-            if isinstance(self._pilot, PlainPilot):
-                self._pilot.hand_over()
+            if isinstance(self._steering, PlainLoop):
+                self._steering.hand_over()
             self._fit = self._latest
             self._fit.begin_fit(trainer, self.num_epochs)
-            self._run, self._pilot = self._fit.cursor.run, self._fit.pilot
+            self._state = self._fit.state
+            self._steering = self._fit.queue
+
+    def _plain_state(self, opened: OpenCorpora) -> RunState:
+        plan = RunPlan.of(opened, self._run_settings())
+        warn_of_notes(plan)
+        return RunState(plan, speaks=not plan.settings.rank)
 
     def _check_batch_format(self, trainer: Trainer) -> None:
         if getattr(trainer.lightning_module, "takes_shifted_labels", False):
@@ -389,15 +409,19 @@ class BaseDataModule(LightningDataModule, ABC):
             )
 
     @property
-    def opened(self) -> OpenCurriculum:
-        if self._opened is None:
+    def opened(self) -> OpenCorpora:
+        if self._for_scoring is not None:
+            return self._for_scoring
+        if self._state is None:
             raise LMDataError('The stores aren\'t open yet. Call prepare_data() and then setup("fit").')
-        return self._opened
+        return self._state.plan.corpora
 
-    def _fit_run(self) -> Run:
-        if self._run is None:
-            self._run = Run(self.opened, self._run_settings())
-        return self._run
+    @property
+    def state(self) -> RunState:
+        """The run that is being trained, or was last."""
+        if self._state is None:
+            self._state = self._plain_state(self.opened)
+        return self._state
 
     @property
     def _running_trainer(self) -> Trainer | None:

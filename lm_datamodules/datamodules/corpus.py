@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from lm_datamodules.datamodules.frozen import FrozenSettings
 from lm_datamodules.errors import ConfigError, naming
 from lm_datamodules.settings import CorpusSettings, Packing
 from lm_datamodules.sources.base import Source
@@ -15,7 +16,7 @@ from lm_datamodules.values import TokenCount
 SourceLike = str | list[str] | Source | TokenSource | Path
 
 
-class Corpus:
+class Corpus(FrozenSettings):
     """A source, its holdout and validation set, and one reading position for all the stages that mix it in.
 
     Args:
@@ -68,7 +69,8 @@ class Corpus:
         add_bos: bool = False,
         add_eos: bool = True,
     ) -> None:
-        arguments = {**locals(), "has_source": source is not None}
+        given = dict(locals())
+        arguments = given | {"has_source": source is not None}
         for cap in ("val_docs", "val_tokens"):
             if arguments[cap] == "auto":
                 arguments[cap] = None if source is None else getattr(CorpusSettings, cap)
@@ -82,6 +84,7 @@ class Corpus:
             of_training = ("max_tokens", "max_passes", "shuffle", "order_by", "drop_last", "val_fraction")
             if source is None and (unused := self._settings.changed(of_training)):
                 raise ConfigError(f"it has no `source`, so `{unused[0]}` would do nothing. Drop it.")
+        self._freeze(given)
 
     @property
     def name(self) -> str:

@@ -30,7 +30,6 @@ class CurriculumDataModule(BaseDataModule):
         batch_format: `dict` (the default), `tuple` for (x, y), or `hf` for unshifted labels.
         num_workers: Loader processes. 0 is usually fastest.
         pin_memory: Unset, true when training on a GPU.
-        order_version: 1 gives the batches of release 79fe06f. Unset, a checkpoint's, else 2.
         corpus_ids: Add each row's index in `corpus_names` to the batch.
         accept_changes: On a resume, take the begun stage's new shares, `tokens_per_epoch` or `epochs`.
         validate_first: Validate before the first step, as a baseline for forgetting.
@@ -49,12 +48,12 @@ class CurriculumDataModule(BaseDataModule):
         batch_format: BatchFormat | None = None,
         num_workers: int = 0,
         pin_memory: bool | None = None,
-        order_version: int | None = None,
         corpus_ids: bool = False,
         accept_changes: bool = False,
         validate_first: bool = False,
     ) -> None:
-        super().__init__(SharedSettings.from_arguments(locals()))
+        arguments = dict(locals())
+        super().__init__(SharedSettings.from_arguments(arguments))
         self.stages = tuple(stages) if isinstance(stages, Sequence) else ()
         if not self.stages or not all(isinstance(stage, StageDataModule) for stage in self.stages):
             raise ConfigError(f"`stages` must be a list of one or more StageDataModules; got {stages!r}.")
@@ -74,6 +73,7 @@ class CurriculumDataModule(BaseDataModule):
                         f"Stage '{stage.name}' sets `{setting.name}` to {own!r}, but all stages use the "
                         f"curriculum's. Set it on the curriculum, and to {setting.default} here."
                     )
+        self._freeze(arguments)
 
     def val_dataloader(self) -> dict[str, Loader]:
         """Every corpus's validation loader, by name, whichever stage is training."""

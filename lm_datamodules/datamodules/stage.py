@@ -10,7 +10,7 @@ from lm_datamodules.datamodules.corpus import SourceLike
 from lm_datamodules.errors import ConfigError, naming_stage
 from lm_datamodules.settings import BatchFormat, Packing, SharedSettings, StageSettings, check_stages
 from lm_datamodules.store.corpus import Declared, checked_sources
-from lm_datamodules.values import Share, TokenCount, plain
+from lm_datamodules.values import Share, TokenCount
 
 
 class StageDataModule(BaseDataModule):
@@ -72,7 +72,6 @@ class StageDataModule(BaseDataModule):
         batch_format: `dict` (the default), `tuple` for (x, y), or `hf` for unshifted labels.
         num_workers: Loader processes. 0 is usually fastest.
         pin_memory: Unset, true when training on a GPU.
-        order_version: 1 gives the batches of release 79fe06f. Unset, a checkpoint's, else 2.
         corpus_ids: Add each row's index in `corpus_names` to the batch.
         accept_changes: On a resume, take the begun stage's new shares, `tokens_per_epoch` or `epochs`.
         validate_first: Validate before the first step, as a baseline for forgetting.
@@ -124,7 +123,6 @@ class StageDataModule(BaseDataModule):
         batch_format: BatchFormat | None = None,
         num_workers: int = 0,
         pin_memory: bool | None = None,
-        order_version: int | None = None,
         corpus_ids: bool = False,
         accept_changes: bool = False,
         validate_first: bool = False,
@@ -141,16 +139,7 @@ class StageDataModule(BaseDataModule):
         self._settings = StageSettings.from_arguments(arguments)
         if tokenizer is not None and not (replay_from or mix):
             check_stages([self._settings], self.shared)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # A subclass may keep the argument that it passes on.
-        built = name in ("mix", "replay_from", "replay_ratio") and hasattr(self, "_settings")
-        if built and plain(value) != getattr(self._settings, name):
-            raise ConfigError(
-                f"setting `{name}` would change no batch. During training, call "
-                "`set_mix` on the Trainer's DataModule. Before it, build the stage with the new value."
-            ).about(self._settings)
-        super().__setattr__(name, value)
+        self._freeze(arguments)
 
     @property
     def name(self) -> str:  # type: ignore[override]

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
-from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.learning_rate.curve import RateCurve
 from lm_datamodules.learning_rate.settings import ScheduleSettings
@@ -51,9 +51,9 @@ class Rates:
     Steps are those of `Progress.step`. It refuses a schedule that its user can't have meant.
     """
 
-    def __init__(self, settings: ScheduleSettings, run: Run, step: int, saved: RatesState) -> None:
+    def __init__(self, settings: ScheduleSettings, plan: RunPlan, step: int, saved: RatesState) -> None:
         self._settings = settings
-        self._run = run
+        self._plan = plan
         self._lay_out(step, saved)
         for span in self._spans.values():
             if not span.position(step):
@@ -61,10 +61,12 @@ class Rates:
             if not span.settings.final_lr_fraction:
                 self._check_zero(span, step, saved)
 
-    def follow(self, step: int) -> None:
+    def follow(self, plan: RunPlan, step: int) -> None:
         """Take up the decisions since the last call, which all hold from this step on."""
-        if len(self._run.curriculum.decisions) != self._decisions:
-            self._lay_out(step, self.state(step))
+        if len(plan.decisions) != len(self._plan.decisions):
+            reached = self.state(step)
+            self._plan = plan
+            self._lay_out(step, reached)
 
     def state(self, step: int) -> RatesState:
         reached = (
@@ -94,16 +96,15 @@ class Rates:
         return int(self._by_stage[stage].steps_before(step))
 
     def _lay_out(self, step: int, saved: RatesState) -> None:
-        self._decisions = len(self._run.curriculum.decisions)
-        self._spans = {span.name: span for span in spans_of(self._settings, self._run)}
+        self._spans = {span.name: span for span in spans_of(self._settings, self._plan)}
         self._by_stage = {stage: span for span in self._spans.values() for stage in span.stages}
         self._curves = {name: _going_on(span, step, saved.get(name)) for name, span in self._spans.items()}
 
     def _check_warmup(self, span: ScheduleSpan) -> None:
-        run = self._run
+        plan = self._plan
         # A trial of a few batches, and a stage that decisions have shortened, may well end sooner.
-        limit = run.settings.limit_train_batches
-        is_cut = run.schedule.endless or run.curriculum.decisions or isinstance(limit, int) or limit < 1
+        limit = plan.settings.limit_train_batches
+        is_cut = plan.schedule.endless or plan.decisions or isinstance(limit, int) or limit < 1
         warmup, steps = span.settings.warmup_steps, span.settings.schedule_steps or span.steps
         if warmup and warmup >= steps and not is_cut:
             whose = f"stage '{span.name}'" if span.name else "the schedule"
@@ -118,12 +119,12 @@ class Rates:
         spent_at = curve.decay_end if math.isfinite(curve.decay_start) else math.inf
         if curve.decayed(position) >= 1 or _is_stretched_at_its_end(span, position, saved.get(span.name)):
             spent_at = position
-        last = self._run.last_step
+        last = self._plan.last_step
         if span.position(math.inf if last is None else last) <= spent_at:
             return
         steps = range(step, 2**62 if last is None else last)
         first = steps[bisect_left(steps, True, key=lambda number: span.position(number + 1) > spent_at)]
-        stage = self._run.schedule[self._run.epoch_of(first)].stage.name
+        stage = self._plan.schedule.shape(self._plan.epoch_of(first)).stage.name
         raise ConfigError(
             f"The learning rate has decayed to 0 after step {first:,}, so the steps after that, from stage "
             f"'{stage}' on, would learn nothing. Put them in a stage with a schedule of its own, as in "

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
 
-from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.errors import ConfigError, did_you_mean, nearest
 from lm_datamodules.learning_rate.curve import RateCurve
 from lm_datamodules.learning_rate.settings import ScheduleSettings
@@ -24,21 +24,26 @@ class ScheduleSpan:
     """
 
     def __init__(
-        self, name: str, stages: list[str], settings: ScheduleSettings, run: Run, peak: float | None = None
+        self,
+        name: str,
+        stages: list[str],
+        settings: ScheduleSettings,
+        plan: RunPlan,
+        peak: float | None = None,
     ) -> None:
         self.name = name
         self.stages = stages
         self.settings = settings
         self.peak = peak
-        self._run = run
-        bounds = [run.span_of(stage) for stage in stages]
+        self._run_plan = plan
+        bounds = [plan.span_of(stage) for stage in stages]
         self._firsts = [first for first, _ in bounds]
         self._stops = [math.inf if stop is None else stop for _, stop in bounds]
         pairs = list(zip(self._firsts, self._stops, strict=True))
         self._starts = list(accumulate((self._size(*pair) for pair in pairs), initial=0.0))
         self.steps = sum(stop - first for first, stop in pairs)
         self.length = self._starts[-1]
-        self.cools_down = run.schedule.courses[stages[-1]].cools_down
+        self.cools_down = plan.schedule.stages[stages[-1]].cools_down
         self.planned = self._plan()
 
     def position(self, step: float) -> float:
@@ -55,7 +60,7 @@ class ScheduleSpan:
     def _size(self, first: int, stop: float) -> float:
         if self.settings.schedule_by == "steps" or math.isinf(stop):
             return stop - first
-        return self._run.tokens_before(int(stop)) - self._run.tokens_before(first)
+        return self._run_plan.tokens_before(int(stop)) - self._run_plan.tokens_before(first)
 
     def _plan(self) -> RateCurve:
         settings = self.settings
@@ -78,7 +83,7 @@ class ScheduleSpan:
 
     def _plan_around(self, decay_stage: str) -> RateCurve:
         """Nothing before a decay stage depends on its length, so that one checkpoint can start several."""
-        names = list(self._run.curriculum.stages)
+        names = list(self._run_plan.stages)
         earlier = len(set(self.stages) & set(names[: names.index(decay_stage)]))
         start = self._starts[earlier]
         if decay_stage not in self.stages:  # It has no epochs.
@@ -99,19 +104,19 @@ class ScheduleSpan:
         return tokens + left * self.length / max(1, self.steps)
 
 
-def spans_of(settings: ScheduleSettings, run: Run) -> Iterator[ScheduleSpan]:
+def spans_of(settings: ScheduleSettings, plan: RunPlan) -> Iterator[ScheduleSpan]:
     own = settings.stage_schedules or {}
-    _check_names(settings, list(run.curriculum.stages))
+    _check_names(settings, list(plan.stages))
     main = []
-    for name in run.schedule.by_stage:
+    for name in plan.schedule.stages:
         if name in own:
-            yield ScheduleSpan(name, [name], settings.of_stage(name), run, own[name].get("learning_rate"))
+            yield ScheduleSpan(name, [name], settings.of_stage(name), plan, own[name].get("learning_rate"))
         elif settings.rewarm:
-            yield ScheduleSpan(name, [name], settings, run)
+            yield ScheduleSpan(name, [name], settings, plan)
         else:
             main.append(name)
     if main:
-        yield ScheduleSpan(MAIN, main, settings, run)
+        yield ScheduleSpan(MAIN, main, settings, plan)
 
 
 def _check_names(settings: ScheduleSettings, stages: list[str]) -> None:

@@ -1,1 +1,1 @@
-"""The order of the data as index arithmetic: NumPy only, no I/O."""
+"""Which text fills which row, as arithmetic on NumPy arrays. Nothing here reads a token."""

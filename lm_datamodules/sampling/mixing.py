@@ -42,10 +42,15 @@ class Segments:
     def __init__(self, counts: Any) -> None:
         counts = np.atleast_2d(np.asarray(counts, np.int64))
         # A segment keeps its pattern when it is cut short, and its halvings when streams are added later.
-        self._patterns, self._widths = counts, np.full(len(counts), counts.shape[1])
+        self._patterns = counts
+        self._widths = np.full(len(counts), counts.shape[1])
         self._remainders: Ints | None = None  # For each segment, by the stream at which a halving splits.
         self._before = np.vstack([np.zeros_like(counts[0]), counts.cumsum(axis=0)])
         self._bounds = self._before.sum(axis=1)
+
+    @property
+    def counts(self) -> Ints:
+        return np.diff(self._before, axis=0)
 
     @property
     def totals(self) -> list[int]:
@@ -72,7 +77,8 @@ class Segments:
 
     def spliced(self, row: int, counts: Ints) -> "Segments":
         """The same first `row` rows, and then segments of `counts`, which may have more streams."""
-        (last, reached, carried), width = self._state_at(row), counts.shape[1]
+        last, reached, carried = self._state_at(row)
+        width = counts.shape[1]
         if width != self._widths[last]:
             carried = []
         made = Segments(np.vstack([_widened(np.array([reached]), width), counts]))
@@ -91,7 +97,8 @@ class Segments:
     def _state_at(self, row: int) -> tuple[int, list[int], list[int]]:
         """The row's segment, each stream's rows before it, and each halving's remainder there."""
         segment = self._segment_of(row)
-        width, counts = int(self._widths[segment]), self._before[segment].tolist()
+        width = int(self._widths[segment])
+        counts = self._before[segment].tolist()
         below = running_total(self._patterns[segment]).tolist()
         remainders = [_HALF] * width if self._remainders is None else self._remainders[segment].tolist()
         halves = [(0, width, row - int(self._bounds[segment]))]
@@ -116,7 +123,8 @@ class Segments:
         counts = self._patterns[first : segments.max() + 1]
         # Each segment's rows in the streams below each stream, flattened.
         below = np.column_stack([np.zeros_like(counts[:, 0]), counts.cumsum(axis=1)]).reshape(-1)
-        base, ranks = (segments - first) * (streams + 1), rows - self._bounds[segments]
+        base = (segments - first) * (streams + 1)
+        ranks = rows - self._bounds[segments]
         low, high = base, base + self._widths[segments]
         # Python's integers take over where row x share would overflow 64 bits.
         wide = np.int64 if below.max() < 2**31 else object
@@ -140,32 +148,32 @@ class Segments:
 
 
 @dataclass(frozen=True)
-class Gaps:
+class SkippedRows:
     """The rows that an epoch skips: `sizes[i]` of its segments' rows, before the row served as `at[i]`."""
 
     at: Ints
     sizes: Ints
 
     @classmethod
-    def none(cls) -> "Gaps":
+    def none(cls) -> "SkippedRows":
         return cls(np.empty(0, np.int64), np.empty(0, np.int64))
 
     @cached_property
     def total(self) -> int:
         return int(self.sizes.sum())
 
-    def added(self, row: int, size: int) -> "Gaps":
-        return Gaps(np.append(self.at, row), np.append(self.sizes, size))
+    def added(self, row: int, size: int) -> "SkippedRows":
+        return SkippedRows(np.append(self.at, row), np.append(self.sizes, size))
 
-    def laid(self, rows: Any) -> Any:
-        """Where rows that are served stand among the segments' rows."""
+    def with_skipped(self, rows: Any) -> Any:
+        """From the numbers of rows as they are served to their numbers with the skipped ones counted."""
         if not self.at.size:
             return rows
         return rows + running_total(self.sizes)[self.at.searchsorted(rows, "right")]
 
     def counts(self, segments: Segments, start: int, stop: int) -> list[int]:
         """How many of the rows served from `start` to `stop` each stream has."""
-        first, end = (segments.counts_before(int(self.laid(row))) for row in (start, stop))
+        first, end = (segments.counts_before(int(self.with_skipped(row))) for row in (start, stop))
         counts, between = np.subtract(end, first), (start < self.at) & (self.at <= stop)
         if between.any():
             width, sizes = len(counts), self.sizes[between]

@@ -1,192 +1,304 @@
-"""Which text fills which row: every epoch's draws, laid onto the passes over their corpora."""
+"""Which text fills which row: every epoch's draws, laid onto the passes over their corpora.
+
+Epochs are laid out in turn, and only as far as someone asks. A decision keeps those before it.
+"""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lm_datamodules.ragged import Ints
 from lm_datamodules.sampling.epoch import Draw
-from lm_datamodules.sampling.mixing import Gaps, Segments
-from lm_datamodules.sampling.passes import Extent, Leg, Reading, chunk_for
+from lm_datamodules.sampling.mixing import Segments, SkippedRows
+from lm_datamodules.sampling.packing import PackedRows
+from lm_datamodules.sampling.passes import CorpusCursor, PassSlice, WindowLayout, chunk_for
+from lm_datamodules.sampling.repacking import PackedCursor
+from lm_datamodules.sampling.rules import SamplingRules
 from lm_datamodules.sampling.schedule import Schedule
-
-LATEST_VERSION = 2
 
 # An epoch's rows of a corpus count as poorly shuffled if they come from fewer stretches than this, and each
 # has more rows than this.
 _FEW = 16
 
+Cursor = CorpusCursor | PackedCursor
+
 
 @dataclass(frozen=True)
-class Route:
-    """The `legs` that an epoch reads from one position, for its draws `numbers`. They take rows in turn."""
+class CorpusSlices:
+    """What an epoch reads from one position, for its draws `numbers`. Those take the rows in turn."""
 
     numbers: list[int]
-    legs: list[Leg]
+    slices: list[PassSlice]
 
     def places(self, ranks: Ints) -> Ints:
-        if len(self.legs) == 1:
-            return self.legs[0].places(ranks)
-        places, start = np.empty_like(ranks), 0
-        for leg in self.legs:
-            if (chosen := (ranks >= start) & (ranks < start + leg.rows)).any():
-                places[chosen] = leg.places(ranks[chosen] - start)
-            start += leg.rows
+        if len(self.slices) == 1:
+            return self.slices[0].places(ranks)
+        places = np.empty_like(ranks)
+        start = 0
+        for piece in self.slices:
+            if (chosen := (ranks >= start) & (ranks < start + piece.rows)).any():
+                places[chosen] = piece.places(ranks[chosen] - start)
+            start += piece.rows
         return places
 
 
 @dataclass(frozen=True)
 class EpochOrder:
     segments: Segments
-    gaps: Gaps
-    routes: list[Route]
+    skipped: SkippedRows
+    reads: Sequence[CorpusSlices]
 
     def __call__(self, rows: Ints) -> tuple[Ints, Ints]:
         """For each row: the number of its draw, and the place in that draw's text where it starts."""
-        rows = self.gaps.laid(rows)
+        rows = self.skipped.with_skipped(rows)
         numbers, ranks = self.segments.locate(rows)
         places = np.empty_like(rows)
-        for route in self.routes:
-            if len(route.numbers) == 1:
-                chosen = np.flatnonzero(numbers == route.numbers[0])
-            else:
-                chosen = np.flatnonzero(np.isin(numbers, route.numbers))
-                before = (
-                    self.segments.rows_before(rows[chosen], np.full_like(chosen, each))
-                    for each in route.numbers
+        for read in self.reads:
+            if len(read.numbers) == 1:
+                chosen = np.flatnonzero(numbers == read.numbers[0])
+            else:  # Several names of one corpus.
+                chosen = np.flatnonzero(np.isin(numbers, read.numbers))
+                ranks[chosen] = sum(
+                    self.segments.rows_before(rows[chosen], np.full_like(chosen, number))
+                    for number in read.numbers
                 )
-                ranks[chosen] = sum(before)
             if chosen.size:
-                places[chosen] = route.places(ranks[chosen])
+                places[chosen] = read.places(ranks[chosen])
         return numbers, places
+
+    def repacked(self, number: int) -> PackedRows | None:
+        """The rows that a draw reads besides those of its packing table."""
+        return next((read.slices[0].repacked for read in self.reads if number in read.numbers), None)
+
+
+@dataclass(frozen=True)
+class OrderRecord:
+    """What keeps the first `begun` epochs' batches as they are, whatever is planned after them.
+
+    Attributes:
+        chunks: A pass's chunk size depends on the row lengths to come, so it is recorded: by the epoch that
+            opens the pass, its corpus, and the rows wanted then.
+        open_ended: The epochs that were laid out with no count of rows in mind, as their stage steers itself.
+    """
+
+    rules: SamplingRules = field(default_factory=SamplingRules)
+    begun: int = 0
+    chunks: Mapping[tuple[int, str, int], int] = field(default_factory=dict)
+    open_ended: frozenset[int] = frozenset()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "rules": asdict(self.rules),
+            "begun": self.begun,
+            "chunks": sorted([*key, size] for key, size in self.chunks.items()),
+            "open_ended": sorted(self.open_ended),
+        }
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "OrderRecord":
+        chunks = {(epoch, name, rows): size for epoch, name, rows, size in saved["chunks"]}
+        return cls(SamplingRules(**saved["rules"]), saved["begun"], chunks, frozenset(saved["open_ended"]))
+
+
+class _LaidOut(NamedTuple):
+    """What an epoch reads from each position, and where all positions stand after it."""
+
+    reads: dict[Hashable, CorpusSlices]
+    cursors: dict[Hashable, Cursor]
 
 
 class Order:
-    """In version 1, each role and length of each name has a position of its own.
-
-    A pass's chunk size depends on the stages to come, which may be edited at a resume. So the first `begun`
-    epochs take theirs from `chunks`, as `record` gave them. Likewise `open_ended` lists those of them that
-    were laid out with no count of rows in mind, because their stage steers itself.
-
-    Attributes:
-        cut_short: The corpora that start a new pass with text unread, as the recorded chunks fit a later
-            length badly.
-        notes: A sentence for each corpus whose rows come from few stretches of its text in some epoch,
-            or whose bins are blurred or not all reached.
-    """
+    """`lengths` holds the row lengths at which each corpus may be drawn."""
 
     def __init__(
         self,
         schedule: Schedule,
         seed: int,
-        version: int = LATEST_VERSION,
-        begun: int = 0,
-        chunks: Iterable[Sequence[Any]] = (),
-        open_ended: Iterable[int] = (),
+        lengths: Mapping[str, set[int]],
+        record: OrderRecord,
+        laid_out: Sequence[_LaidOut] = (),
     ) -> None:
-        self._open_ended = {*open_ended, *(e.index for e in schedule.epochs[begun:] if e.stage.steers_itself)}
-        self.version, self._schedule, self._begun = version, schedule, begun
-        self._chunks: dict[tuple[int, str, int], int] = {
-            (epoch, name, rows): size for epoch, name, rows, size in chunks
-        }
-        self._routes: list[list[Route]] = [[] for _ in schedule.epochs]
-        self.cut_short: list[str] = []
-        self.notes: list[str] = []
-        by_position: dict[Hashable, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for epoch in schedule.epochs:
-            for number, draw in enumerate(epoch.draws):
-                position = draw.stream if version == 1 else draw.extent.position
-                by_position[position][epoch.index].append(number)
-        for visits in by_position.values():
-            self._lay_out(list(visits.items()), Reading(seed))
+        self._schedule = schedule
+        self._seed = seed
+        self._lengths = lengths
+        self._record = record
+        self._chunks = dict(record.chunks)
+        self._laid_out = list(laid_out)
+
+    def after(self, schedule: Schedule, lengths: Mapping[str, set[int]], epoch: int, begun: int) -> "Order":
+        """For the schedule after a decision in `epoch`. The epochs from `begun` on choose their chunks anew."""
+        record = self.record(begun)
+        return Order(schedule, self._seed, lengths, record, self._laid_out[:epoch])
 
     def __getitem__(self, index: int) -> EpochOrder:
         epoch = self._schedule[index]
         if not self._schedule.endless:
-            return EpochOrder(epoch.segments, epoch.gaps, self._routes[index])
-        leg = next(route.legs[0] for routes in self._routes for route in routes if route.legs)
-        leg = replace(leg, first=epoch.tokens_before // epoch.seq_len, rows=epoch.segments.rows)
-        return EpochOrder(epoch.segments, epoch.gaps, [Route([0], [leg])])
+            return EpochOrder(epoch.segments, epoch.skipped, list(self._lay_out(index).reads.values()))
+        # At one length, a slice runs on through any number of passes.
+        every = (self._lay_out(number).reads for number in range(len(self._schedule.epochs)))
+        first = next(read.slices[0] for reads in every for read in reads.values())
+        piece = replace(first, first=epoch.tokens_before // epoch.seq_len, rows=epoch.size)
+        return EpochOrder(epoch.segments, epoch.skipped, [CorpusSlices([0], [piece])])
 
-    def record(self, begun: int) -> dict[str, Any]:
-        """The arguments that give the first so many epochs again, as plain values."""
-        chunks = sorted([*key, size] for key, size in self._chunks.items() if key[0] < begun)
-        record = {"version": self.version, "begun": begun, "chunks": chunks}
-        open_ended = sorted(index for index in self._open_ended if index < begun)
-        return record | {"open_ended": open_ended} if open_ended else record
+    def record(self, begun: int) -> OrderRecord:
+        epochs = self._schedule.epochs
+        if begun and epochs:
+            self._lay_out(min(begun, len(epochs)) - 1)
+        chunks = {key: size for key, size in self._chunks.items() if key[0] < begun}
+        open_ended = {index for index in self._record.open_ended if index < begun}
+        open_ended |= {
+            epoch.index for epoch in epochs[self._record.begun : begun] if epoch.stage.steers_itself
+        }
+        return OrderRecord(self._record.rules, begun, chunks, frozenset(open_ended))
 
-    def _lay_out(self, visits: list[tuple[int, list[int]]], reading: Reading) -> None:
-        """`visits` are the epochs that draw on one position, each with the numbers of those draws."""
-        draws, routes = [], []
-        for index, numbers in visits:
-            alike = [self._schedule.epochs[index].draws[number] for number in numbers]
-            rows, planned = sum(each.rows for each in alike), sum(each.planned for each in alike)
+    def cut_short(self, until: int | None = None) -> list[str]:
+        """The corpora that start a new pass with text unread by that epoch, or by the run's end.
+
+        That takes several row lengths, and chunks that were chosen for others.
+        """
+        count = len(self._schedule.epochs)
+        if not count or all(len(lengths) == 1 for lengths in self._lengths.values()):
+            return []
+        cursors = self._lay_out(count - 1 if until is None else min(until, count - 1)).cursors.values()
+        return [cursor.cut_short for cursor in cursors if cursor.cut_short]
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """A sentence for each corpus that is poorly shuffled, or whose bins are blurred or not all reached."""
+        by_position: dict[Hashable, dict[int, list[PassSlice]]] = defaultdict(dict)
+        for index in range(len(self._schedule.epochs)):
+            for position, read in self._lay_out(index).reads.items():
+                by_position[position][index] = read.slices
+        notes: list[str] = []
+        for position, by_epoch in by_position.items():
+            layout = next(iter(by_epoch.values()))[0].layout
+            if layout.shuffle:
+                notes += _notes_on_stretches(layout, by_epoch)
+            if layout.bins:
+                notes += self._notes_on_bins(layout, self._laid_out[-1].cursors[position], by_epoch)
+        return notes
+
+    def position_of(self, draw: Draw) -> Hashable:
+        """Draws with the same one go on from each other."""
+        rules = self._record.rules
+        if not rules.one_position:
+            return draw.key
+        return (draw.layout.corpus, "packed") if self._repacks(draw) else draw.layout.position
+
+    def _repacks(self, draw: Draw) -> bool:
+        return draw.layout.table is not None and self._record.rules.one_packed_position
+
+    def _lay_out(self, index: int) -> _LaidOut:
+        while len(self._laid_out) <= index:
+            self._laid_out.append(self._lay_out_next())
+        return self._laid_out[index]
+
+    def _lay_out_next(self) -> _LaidOut:
+        index = len(self._laid_out)
+        cursors = dict(self._laid_out[-1].cursors) if index else {}
+        reads = {}
+        for position, (numbers, draw) in self._draws_by_position(index).items():
+            new = PackedCursor if self._repacks(draw) else CorpusCursor
+            cursor = cursors[position].copy() if position in cursors else new(self._seed)
+            choose = partial(self._choose_chunk, index, position, draw)
+            if slices := cursor.draw(draw.key, draw.layout, draw.rows, choose, draw.planned):
+                reads[position] = CorpusSlices(numbers, slices)
+            cursors[position] = cursor
+        return _LaidOut(reads, cursors)
+
+    def _draws_by_position(self, index: int) -> dict[Hashable, tuple[list[int], Draw]]:
+        """An epoch's draws on each position as one, with the numbers of those that have rows."""
+        epoch = self._schedule[index]
+        groups: dict[Hashable, dict[int, Draw]] = defaultdict(dict)
+        for number, draw in enumerate(epoch.draws):
+            groups[self.position_of(draw)][number] = draw
+        record = self._record
+        is_open_ended = index in record.open_ended if index < record.begun else epoch.stage.steers_itself
+        merged = {}
+        for position, group in groups.items():
+            draws = list(group.values())
+            rows = sum(draw.rows for draw in draws)
+            planned = sum(draw.planned for draw in draws)
             if rows or planned:
-                first = next((each for each in alike if each.planned), alike[0])
-                draws.append(replace(first, rows=rows, planned=0 if index in self._open_ended else planned))
-                routes.append((index, [at for at, each in zip(numbers, alike, strict=True) if each.rows]))
-        coarse, longest = [], 0
-        for at, ((index, numbers), draw) in enumerate(zip(routes, draws, strict=True)):
-            choose = partial(self._chunk, index, draws, at)
-            if not (legs := reading.draw(draw.stream, draw.extent, draw.rows, choose, draw.planned)):
-                continue
-            self._routes[index].append(Route(numbers, legs))
-            longest = max(longest, *(leg.of.chunk for leg in legs if leg.of.chunks), 0)
-            stretches = sum(leg.stretches for leg in legs)
-            if draw.extent.shuffle and stretches < min(_FEW, draw.rows / _FEW):
-                coarse.append((stretches, index, draw.rows))
-        if coarse:
-            stretches, index, rows = min(coarse)
-            self.notes.append(
-                f"In epoch {index}, the {rows:,} rows of '{draws[0].extent.corpus}' come from about "
-                f"{stretches} stretch(es) of its text, since one pass has to fit all its row lengths without "
-                "a repeat. Take lengths with a smaller common multiple, or longer epochs."
-            )
-        if draws and draws[0].extent.bins:
-            self.notes += self._notes_on_bins(draws[0].extent, reading, longest)
-        if reading.cut_short:
-            self.cut_short.append(draws[0].extent.corpus)
+                first = next((draw for draw in draws if draw.planned), draws[0])
+                numbers = [number for number, draw in group.items() if draw.rows]
+                merged[position] = (
+                    numbers,
+                    Draw(first.key, first.layout, rows, 0 if is_open_ended else planned),
+                )
+        return merged
 
-    def _notes_on_bins(self, extent: Extent, reading: Reading, chunk: int) -> Iterator[str]:
-        count, name = len(extent.bins) + 1, extent.corpus
-        reached = 1 + bisect_left(extent.bins, reading.passes * extent.size)
-        if reached < count and not self._schedule.endless:
-            yield (
-                f"'{name}' is ordered, and the run reads {float(reading.passes):.0%} of a pass over it, so "
-                f"it gets no further than bin {reached:,} of {count:,}. To train on all bins, draw more of "
-                "it, or shorten it with `max_tokens`."
-            )
-        if chunk * count > extent.size:
-            yield (
-                f"To fit all its row lengths, '{name}' is shuffled in stretches of {chunk:,} tokens. Those "
-                "are longer than its bins, and blur their order. Lower `order_bins`, or take lengths with a "
-                "smaller common multiple."
-            )
+    def _later_draws(self, index: int, position: Hashable, layout: WindowLayout) -> Iterator[Draw]:
+        """None are needed where the corpus has one length, since there is then no chunk to choose."""
+        if len(self._lengths[layout.corpus]) > 1:
+            for later in range(index + 1, len(self._schedule.epochs)):
+                if found := self._draws_by_position(later).get(position):
+                    yield found[1]
 
-    def _chunk(self, epoch: int, draws: list[Draw], at: int, rows: int) -> int | None:
-        """The chunk size for a pass of which `draws[at]` takes `rows`, and the later draws the rest."""
-        extent, key = draws[at].extent, (epoch, draws[at].stream.corpus, rows)
+    def _choose_chunk(self, index: int, position: Hashable, draw: Draw, rows: int) -> int | None:
+        """The chunk size for a pass of which `draw` takes `rows`, and the later draws the rest."""
+        layout = draw.layout
+        key = index, draw.key.corpus, rows
+        later_draws = self._later_draws(index, position, layout)
         if not rows:  # How far the pass will reach isn't known, so it has to fit every length to come.
-            steps = dict.fromkeys((each.extent.step for each in draws[at:]), 0)
-            chunk = chunk_for(steps, extent.size, None) if len(steps) > 1 else 0
-            return self._chunks.setdefault(key, chunk) or None
-        if epoch < self._begun:
+            if key not in self._chunks:
+                steps = dict.fromkeys((each.layout.step for each in (draw, *later_draws)), 0)
+                self._chunks[key] = chunk_for(steps, layout.size, None) if len(steps) > 1 else 0
+            return self._chunks[key] or None
+        if index < self._record.begun:
             return self._chunks.get(key)
-        by_length, taken = Counter({extent.step: rows}), rows * extent.step
-        count: int | None = len(draws) - at
-        for later in range(at + 1, len(draws)):
-            if taken >= (extent.windows * extent.step if len(by_length) == 1 else extent.size):
+        by_length = Counter({layout.step: rows})
+        taken = rows * layout.step
+        count: int | None = 1  # Of the draws, if the run ends within this pass and all are known.
+        for later in later_draws:
+            if taken >= (layout.windows * layout.step if len(by_length) == 1 else layout.size):
                 count = None
                 break
-            by_length[draws[later].extent.step] += draws[later].rows
-            taken += min(draws[later].rows, draws[later].planned) * draws[later].extent.step
-            count = count if draws[later].planned else None
+            by_length[later.layout.step] += later.rows
+            taken += min(later.rows, later.planned) * later.layout.step
+            count = count + 1 if count and later.planned else None
         if len(by_length) == 1:
             return None
-        self._chunks[key] = chunk_for(by_length, extent.size, count)
+        self._chunks[key] = chunk_for(by_length, layout.size, count)
         return self._chunks[key]
+
+    def _notes_on_bins(
+        self, layout: WindowLayout, cursor: Cursor, by_epoch: dict[int, list[PassSlice]]
+    ) -> Iterator[str]:
+        count = len(layout.bins) + 1
+        reached = 1 + bisect_left(layout.bins, cursor.passes * layout.size)
+        if reached < count and not self._schedule.endless:
+            yield (
+                f"'{layout.corpus}' is ordered, and the run reads {float(cursor.passes):.0%} of a pass over "
+                f"it, so it gets no further than bin {reached:,} of {count:,}. To train on all bins, draw "
+                "more of it, or shorten it with `max_tokens`."
+            )
+        passes = (piece.of for slices in by_epoch.values() for piece in slices)
+        chunk = max((each.chunk for each in passes if each.chunks), default=0)
+        if chunk * count > layout.size:
+            yield (
+                f"To fit all its row lengths, '{layout.corpus}' is shuffled in stretches of {chunk:,} "
+                "tokens. Those are longer than its bins, and blur their order. Lower `order_bins`, or take "
+                "lengths with a smaller common multiple."
+            )
+
+
+def _notes_on_stretches(layout: WindowLayout, by_epoch: dict[int, list[PassSlice]]) -> Iterator[str]:
+    coarse = []
+    for index, slices in by_epoch.items():
+        stretches = sum(piece.stretches for piece in slices)
+        rows = sum(piece.rows for piece in slices)
+        if stretches < min(_FEW, rows / _FEW):
+            coarse.append((stretches, index, rows))
+    if coarse:
+        stretches, index, rows = min(coarse)
+        yield (
+            f"In epoch {index}, the {rows:,} rows of '{layout.corpus}' come from about {stretches} "
+            "stretch(es) of its text, since one pass has to fit all its row lengths without a repeat. Take "
+            "lengths with a smaller common multiple, or longer epochs."
+        )

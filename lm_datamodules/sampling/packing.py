@@ -5,11 +5,47 @@ Documents of one length are placed together, so memory is a few integers for eac
 
 from array import array
 from bisect import bisect_left, insort
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lm_datamodules.ragged import Ints, ranges
+
+
+class PackingTable(Protocol):
+    """A corpus's rows at one length, in the cache. `borders` are those of its bins, or of the whole text."""
+
+    whole: bool
+    borders: tuple[int, ...]
+
+    @property
+    def span_count(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def spans(self, rows: Ints) -> tuple[Ints, Ints, Ints]: ...
+
+    def document_bounds(self) -> Ints: ...
+
+
+@dataclass(frozen=True)
+class PackedRows:
+    """Row i holds the (start, stop) `pairs` from `firsts[i]` on. Later bins start at the rows `bins`."""
+
+    pairs: Ints
+    firsts: Ints
+    bins: tuple[int, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.firsts) - 1
+
+    def spans(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
+        """How many spans each row has, their starts and their stops."""
+        counts = self.firsts[rows + 1] - self.firsts[rows]
+        starts, stops = self.pairs.take(ranges(self.firsts[rows], counts), axis=0).T
+        return counts, starts, stops
 
 
 def best_fit(bounds: Ints, seq_len: int, whole: bool = False) -> tuple[Ints, Ints]:

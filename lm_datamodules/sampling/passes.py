@@ -13,16 +13,18 @@ from a few long stretches, so `chunk_for` takes a smaller chunk and passes over 
 
 An ordered text has bins. Chunks and rows are shuffled within each, and a chunk is in its middle's bin.
 
-Sliding windows and best-fit rows can't be cut anew, so each length of those has a position of its own.
+Sliding windows can't be cut anew, so each length of those has a position of its own. For packed rows, see
+`repacking.py`.
 
 A decision changes how many rows a draw takes, and must move none that is behind it. So a draw is laid out for
 the rows planned when its epoch began. What it takes beyond them is open-ended: laid out up to the end of the
-pass. Where it stops within a group of rows, the group's unread ones are loose, and the next draw takes them.
+pass. Where it stops within a group of rows, the next draw first takes the group's unread ones.
 """
 
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -31,8 +33,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lm_datamodules.ragged import Ints
-from lm_datamodules.sampling.loose import Loose
+from lm_datamodules.sampling.packing import PackedRows, PackingTable
 from lm_datamodules.sampling.permutation import shuffle_key, shuffled, shuffled_in_bins, shuffled_in_groups
+from lm_datamodules.sampling.unread import UnreadSpans
 
 # Rows are shuffled again among those of this many chunks, so that a batch doesn't come from one place.
 _GROUP_CHUNKS = 4096
@@ -45,7 +48,7 @@ _MOST_LISTED = 2**25
 _UNCUT = 2**62
 
 
-class Stream(NamedTuple):
+class DrawKey(NamedTuple):
     """A corpus in one role at one length. It keys the shuffle of the passes that it opens."""
 
     corpus: str
@@ -54,11 +57,11 @@ class Stream(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Extent:
-    """What a stream draws on: `windows` a pass, which start `step` apart in a text of `size` places.
+class WindowLayout:
+    """How a corpus is cut: into `windows` a pass, which start `step` apart in a text of `size` places.
 
-    Streams with one `position` share it. `corpus` is the first name of the same data. If the text is ordered,
-    its later `bins` start at those places.
+    A place is a token, or a row of the packing `table`. Draws with one `position` share it. `corpus` is the
+    first name of the same data. If the text is ordered, its later `bins` start at those places.
     """
 
     corpus: str
@@ -69,6 +72,7 @@ class Extent:
     shuffle: bool
     max_passes: Fraction | None
     bins: tuple[int, ...] = ()
+    table: PackingTable | None = None
 
     @property
     def pads(self) -> bool:
@@ -97,10 +101,10 @@ class Pass:
         firsts = np.minimum(firsts, self.chunks) if self.listed is None else self.listed.searchsorted(firsts)
         return np.append(firsts, self.chunks)
 
-    def rows(self, extent: Extent) -> int:
+    def rows(self, layout: WindowLayout) -> int:
         """How many rows of that length the whole pass has."""
-        in_tail = -(-self.tail // extent.step) if extent.pads else self.tail // extent.step
-        return self.chunks * (self.chunk // extent.step) + in_tail
+        in_tail = -(-self.tail // layout.step) if layout.pads else self.tail // layout.step
+        return self.chunks * (self.chunk // layout.step) + in_tail
 
     def chunks_at(self, numbers: Ints) -> Ints:
         """The chunks in those places of the pass. Beyond its end, later passes like it go on."""
@@ -113,54 +117,64 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Leg:
+class PassSlice:
     """`rows` rows of a pass, from its row `first` on. It is pass `serial` of its position.
 
-    Only at one length does a leg run on into later passes. It is laid out for `span` rows, in groups of
-    `group` chunks, and serves fewer after a decision. `listed` are its places, if its rows were loose.
+    Only at one length does a slice run on into later passes.
+
+    Attributes:
+        span: The rows that it is laid out for, in groups of `group` chunks. After a decision it serves fewer.
+        listed: Its places, if it takes what an earlier slice has left unread.
+        repacked: The rows that it reads in place of the packing table's. Their places start at `offset`.
     """
 
     of: Pass
-    extent: Extent
+    layout: WindowLayout
     first: int
     rows: int
     serial: int
     span: int
     group: int = _GROUP_CHUNKS
     listed: Ints | None = None
+    repacked: PackedRows | None = None
+    offset: int = 0
 
     def places(self, ranks: Ints) -> Ints:
-        """Where the leg's rows start in the text."""
-        of, step = self.of, self.extent.step
+        """Where its rows start in the text."""
+        places = self._places(ranks)
+        return places + self.offset if self.offset else places
+
+    def _places(self, ranks: Ints) -> Ints:
+        of, step = self.of, self.layout.step
         if self.listed is not None:
             return self.listed[ranks]
         if not of.chunks:
-            ranks = self._regrouped(ranks, self.span) if self.extent.shuffle else ranks
-            return (self.first + ranks) % of.rows(self.extent) * step
+            ranks = self._regrouped(ranks, self.span) if self.layout.shuffle else ranks
+            return (self.first + ranks) % of.rows(self.layout) * step
         if of.chunk == step and not of.tail:
             return of.chunks_at(self.first + ranks) * step
-        each = of.chunk // step
-        rows = self.first + (self._regrouped(ranks, each * self.group) if each > 1 else ranks)
-        numbers = np.minimum(rows // each, of.chunks)
+        per_chunk = of.chunk // step
+        rows = self.first + (self._regrouped(ranks, per_chunk * self.group) if per_chunk > 1 else ranks)
+        numbers = np.minimum(rows // per_chunk, of.chunks)
         chunks = np.where(numbers < of.chunks, of.chunks_at(numbers), of.chunks)
-        places: Ints = chunks * of.chunk + (rows - numbers * each) * step
+        places: Ints = chunks * of.chunk + (rows - numbers * per_chunk) * step
         return places
 
     @property
     def touched(self) -> int:
         """Its rows up to the end of the group that it stops in."""
-        each = self.of.chunk // self.extent.step
-        if each == 1 or not self.extent.shuffle or self.rows == self.span:
+        per_chunk = self.of.chunk // self.layout.step
+        if per_chunk == 1 or not self.layout.shuffle or self.rows == self.span:
             return self.rows
-        size, after = each * self.group, self._sections.searchsorted(self.rows)
+        size, after = per_chunk * self.group, self._sections.searchsorted(self.rows)
         start, stop = self._sections[after - 1 : after + 1].tolist()
         return int(min(stop, start + -(-(self.rows - start) // size) * size))
 
     @property
     def bin_starts(self) -> Ints:
-        """The rank at which each bin of its pass starts, which may lie outside the leg."""
-        of, step = self.of, self.extent.step
-        rows = of.borders[:-1] * (of.chunk // step) if of.chunks else _units_before(self.extent.bins, step)
+        """The rank at which each bin of its pass starts, which may lie outside the slice."""
+        of, step = self.of, self.layout.step
+        rows = of.borders[:-1] * (of.chunk // step) if of.chunks else _units_before(self.layout.bins, step)
         return rows - self.first
 
     @cached_property
@@ -171,13 +185,13 @@ class Leg:
     @property
     def stretches(self) -> int:
         """About how many separate stretches of the text its rows come from."""
-        return -(-self.rows // (self.of.chunk // self.extent.step))
+        return -(-self.rows // (self.of.chunk // self.layout.step))
 
     def _regrouped(self, ranks: Ints, size: int) -> Ints:
         moved, sections = np.empty_like(ranks), self._sections.searchsorted(ranks, "right")
         for after in np.flatnonzero(np.bincount(sections)).tolist():
             (start, stop), chosen = self._sections[after - 1 : after + 1].tolist(), sections == after
-            key = shuffle_key(self.of.key, self.of.number, self.first + start, self.extent.step)
+            key = shuffle_key(self.of.key, self.of.number, self.first + start, self.layout.step)
             moved[chosen] = start + shuffled_in_groups(ranks[chosen] - start, stop - start, size, key)
         return moved
 
@@ -193,117 +207,143 @@ def _units_before(bins: tuple[int, ...], unit: int) -> Ints:
 ChooseChunk = Callable[[int], int | None]
 
 
-class Reading:
-    """One position. `finished` counts its passes, and `cut_short` says that one ended with text unread."""
+class CorpusCursor:
+    """One reading position.
+
+    Attributes:
+        finished: The passes behind it.
+        cut_short: The corpus's name, once one of those has ended with text unread.
+    """
 
     def __init__(self, seed: int = 0) -> None:
-        self._seed, self._opened = seed, Counter[Stream]()
+        self.finished = 0
+        self.cut_short: str | None = None
+        self._seed = seed
+        self._opened = Counter[DrawKey]()  # How many passes each has opened.
         self._pass: Pass | None = None
-        self._set_aside: list[Pass] = []  # What the pass has left besides, in chunks too short for a draw.
-        self._loose, self._loose_serial = Loose.none(), 0
-        self._place = self.finished = 0
+        self._place = 0  # In that pass, of `_size` places.
         self._size = 1
-        self._misfit = self.cut_short = False
+        self._set_aside: list[Pass] = []  # What the pass has left besides, in chunks too short for a draw.
+        self._unread = UnreadSpans.none()
+        self._unread_serial = 0
+        self._misfit = False  # Whether the pass's chunks waste much of the present length.
+
+    def copy(self) -> "CorpusCursor":
+        made = copy(self)
+        made._opened = self._opened.copy()
+        made._set_aside = self._set_aside.copy()
+        return made
+
+    def end_pass(self) -> None:
+        """Leave the rest of the open pass to someone else."""
+        self.finished += self._pass is not None
+        self._pass = None
+        self._place = 0
 
     @property
     def passes(self) -> Fraction:
         return self.finished + Fraction(self._place, self._size)
 
-    def rows_until(self, passes: Fraction, extent: Extent) -> int:
+    def rows_until(self, passes: Fraction, layout: WindowLayout) -> int:
         """How many more rows an unshuffled reading has before it exceeds `passes`."""
         whole, part = divmod(passes - self.finished, 1)
-        behind = min(extent.windows, -(-self._place // extent.step))
-        return max(0, int(whole * extent.windows + math.floor(part * extent.windows)) - behind)
+        behind = min(layout.windows, -(-self._place // layout.step))
+        return max(0, int(whole * layout.windows + math.floor(part * layout.windows)) - behind)
 
     def draw(
         self,
-        stream: Stream,
-        extent: Extent,
+        key: DrawKey,
+        layout: WindowLayout,
         rows: int,
         choose: ChooseChunk | None = None,
         planned: int | None = None,
-    ) -> list[Leg]:
+    ) -> list[PassSlice]:
         """The next `rows` rows, of which `planned` were known. Without `choose`, the text is unshuffled."""
-        self._size, planned = extent.size, rows if planned is None else planned
-        choose = choose if extent.shuffle else None
-        legs = self._draw(stream, extent, min(rows, planned), planned, choose)
-        legs += self._draw(stream, extent, max(0, rows - planned), None, choose)
-        return [leg for leg in legs if leg.rows]
+        self._size = layout.size
+        planned = rows if planned is None else planned
+        choose = choose if layout.shuffle else None
+        slices = self._draw(key, layout, min(rows, planned), planned, choose)
+        slices += self._draw(key, layout, max(0, rows - planned), None, choose)
+        return [piece for piece in slices if piece.rows]
 
     def _draw(
-        self, stream: Stream, extent: Extent, rows: int, planned: int | None, choose: ChooseChunk | None
-    ) -> list[Leg]:
-        legs = self._take_loose(extent, rows) if rows and self._loose.size else []
-        done = sum(leg.rows for leg in legs)
+        self, key: DrawKey, layout: WindowLayout, rows: int, planned: int | None, choose: ChooseChunk | None
+    ) -> list[PassSlice]:
+        slices = self._take_unread(layout, rows) if rows and self._unread.size else []
+        done = sum(piece.rows for piece in slices)
         while done < rows:
             wanted = None if planned is None else planned - done
-            if self._pass or self._take_up_again(extent):
+            if self._pass or self._take_up_again(layout):
                 assert self._pass is not None
-                if self._pass.chunk < extent.step:
-                    self._join_unread(self._pass, extent)
+                if self._pass.chunk < layout.step:
+                    self._join_unread(self._pass, layout)
             else:
-                chunk = choose(wanted or 0) if choose and (wanted or 0) < extent.windows else None
-                if chunk is None and (whole := (rows - done) // extent.windows):
-                    first, count = (
-                        self._open(stream, extent, bool(choose), None, whole),
-                        whole * extent.windows,
-                    )
-                    legs.append(Leg(first, extent, 0, count, self.finished, count))
-                    self.finished, done = self.finished + whole, done + count
+                chunk = choose(wanted or 0) if choose and (wanted or 0) < layout.windows else None
+                if chunk is None and (whole := (rows - done) // layout.windows):
+                    first = self._open(key, layout, bool(choose), None, whole)
+                    count = whole * layout.windows
+                    slices.append(PassSlice(first, layout, 0, count, self.finished, count))
+                    self.finished += whole
+                    done += count
                     continue
-                self._pass = self._open(stream, extent, bool(choose), chunk, 1)
-            legs.append(self._take(extent, rows - done, wanted))
-            done += legs[-1].rows
-        return legs
+                self._pass = self._open(key, layout, bool(choose), chunk, 1)
+            slices.append(self._take(layout, rows - done, wanted))
+            done += slices[-1].rows
+        return slices
 
-    def _take_loose(self, extent: Extent, rows: int) -> list[Leg]:
-        places = self._loose.rows(extent.step, extent.size if extent.pads else None)
+    def _take_unread(self, layout: WindowLayout, rows: int) -> list[PassSlice]:
+        places = self._unread.rows(layout.step, layout.size if layout.pads else None)
         if not (rows := min(rows, len(places))):
             return []
-        key = shuffle_key(self._seed, extent.corpus, self._loose_serial, len(places))
+        key = shuffle_key(self._seed, layout.corpus, self._unread_serial, len(places))
         places = places[shuffled(np.arange(rows), len(places), key)]
-        self._loose = self._loose.without(places, extent.step)
-        of = Pass(extent.step, rows, 0, key, 0)
-        return [Leg(of, extent, 0, rows, self._loose_serial, rows, listed=places)]
+        self._unread = self._unread.without(places, layout.step)
+        of = Pass(layout.step, rows, 0, key, 0)
+        return [PassSlice(of, layout, 0, rows, self._unread_serial, rows, listed=places)]
 
-    def _open(self, stream: Stream, extent: Extent, shuffle: bool, chunk: int | None, count: int) -> Pass:
-        number, key = self._opened[stream], shuffle_key(self._seed, *stream)
-        self._opened[stream] += count
-        self.cut_short |= self._misfit or self._loose.size > max(extent.step, 4 * extent.size // _WASTE)
-        self._misfit, self._loose = False, Loose.none()
+    def _open(self, key: DrawKey, layout: WindowLayout, shuffle: bool, chunk: int | None, count: int) -> Pass:
+        number = self._opened[key]
+        self._opened[key] += count
+        shuffler = shuffle_key(self._seed, *key)
+        if self._misfit or self._unread.size > max(layout.step, 4 * layout.size // _WASTE):
+            self.cut_short = layout.corpus
+        self._misfit = False
+        self._unread = UnreadSpans.none()
         if not shuffle:
-            return Pass(_UNCUT, 0, extent.size, key, number)
+            return Pass(_UNCUT, 0, layout.size, shuffler, number)
         if chunk is None:
-            return Pass(extent.step, extent.windows, 0, key, number, bins=extent.bins)
-        return Pass(chunk, *divmod(extent.size, chunk), key, number, bins=extent.bins)
+            return Pass(layout.step, layout.windows, 0, shuffler, number, bins=layout.bins)
+        return Pass(chunk, *divmod(layout.size, chunk), shuffler, number, bins=layout.bins)
 
-    def _take(self, extent: Extent, rows: int, planned: int | None) -> Leg:
-        of, step = self._pass, extent.step
+    def _take(self, layout: WindowLayout, rows: int, planned: int | None) -> PassSlice:
+        of, step = self._pass, layout.step
         assert of is not None
-        each, total = of.chunk // step, of.rows(extent)
+        per_chunk = of.chunk // step
+        total = of.rows(layout)
         self._misfit |= bool(of.chunks) and of.chunk % step * _WASTE > of.chunk
         number, within = divmod(self._place, of.chunk)
-        first = min(total, number * each + min(each, -(-within // step)))
+        first = min(total, number * per_chunk + min(per_chunk, -(-within // step)))
         span = total - first if planned is None else min(planned, total - first)
-        leg = Leg(of, extent, first, min(rows, span), self.finished, span)
-        if planned is None:  # Small groups, since a longer row can't be cut from what is left loose.
-            leg = replace(leg, group=min(max(1, of.chunks // _WASTE), _GROUP_CHUNKS))
-        if leg.touched > leg.rows:
-            unread = leg.places(np.arange(leg.rows, leg.touched))
-            self._loose = self._loose.joined(unread, np.minimum(unread + step, extent.size))
-            self._loose_serial = self.finished
-        if first + leg.touched == total:
+        piece = PassSlice(of, layout, first, min(rows, span), self.finished, span)
+        if planned is None:  # Small groups, since a longer row can't be cut from what is left unread.
+            piece = replace(piece, group=min(max(1, of.chunks // _WASTE), _GROUP_CHUNKS))
+        if piece.touched > piece.rows:
+            unread = piece.places(np.arange(piece.rows, piece.touched))
+            self._unread = self._unread.joined(unread, np.minimum(unread + step, layout.size))
+            self._unread_serial = self.finished
+        if first + piece.touched == total:
             self._pass, self._place = None, 0
             self.finished += not self._set_aside
         else:
-            number, within = divmod(first + leg.touched, each)
+            number, within = divmod(first + piece.touched, per_chunk)
             self._place = number * of.chunk + within * step
-        return leg
+        return piece
 
-    def _join_unread(self, of: Pass, extent: Extent) -> None:
+    def _join_unread(self, of: Pass, layout: WindowLayout) -> None:
         """Go on with those runs of unread chunks that make up a row, and set the others aside."""
-        joined, listed = -(-extent.step // of.chunk), np.empty(0, np.int64)
-        if (count := extent.size // of.chunk) > _MOST_LISTED:
+        joined = -(-layout.step // of.chunk)
+        listed = np.empty(0, np.int64)
+        if (count := layout.size // of.chunk) > _MOST_LISTED:
             self._misfit = True
         else:
             unread = np.zeros(count + 1, np.bool_)
@@ -317,9 +357,11 @@ class Reading:
         self._pass = replace(of, chunk=joined * of.chunk, chunks=len(listed), tail=0, listed=listed)
         self._place = 0
 
-    def _take_up_again(self, extent: Extent) -> bool:
-        if self._set_aside and self._set_aside[-1].chunk < extent.step:
-            self._set_aside, self._misfit, self.finished = [], True, self.finished + 1
+    def _take_up_again(self, layout: WindowLayout) -> bool:
+        if self._set_aside and self._set_aside[-1].chunk < layout.step:
+            self._set_aside = []
+            self._misfit = True
+            self.finished += 1
         self._pass = self._set_aside.pop() if self._set_aside else None
         return self._pass is not None
 

@@ -12,10 +12,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_datamodules.errors import ConfigError
 from lm_datamodules.ragged import Floats
 from lm_datamodules.settings import StageSettings
 
 _MOST_DRIFT = 4
+MOST_RAMP_ROWS = 10**11
+
+
+def check_ramp_length(stage: StageSettings, rows: int) -> None:
+    if stage.is_ramped and rows > MOST_RAMP_ROWS:
+        raise ConfigError(
+            f"a ramp can span up to {MOST_RAMP_ROWS:,} rows, and this one has {rows:,}. Check "
+            "`tokens_per_epoch`, or use fixed shares."
+        )
 
 
 def shares_at(stage: StageSettings, times: Floats) -> Floats:

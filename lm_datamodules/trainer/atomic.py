@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import Strategy
 
 from lm_datamodules.files.names import is_url, normalized
 from lm_datamodules.files.writing import TEMPORARY_SUFFIX, atomic_write, sweep
-from lm_datamodules.trainer import internals
+from lm_datamodules.trainer.internals import saving
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -31,8 +31,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 def save_atomically(strategy: Strategy) -> None:
     """A CheckpointIO of the user's own stays as it is."""
-    internals.replace_default_io(strategy, AtomicCheckpointIO())
-    if internals.saves_shards(strategy):
+    saving.replace_default_io(strategy, AtomicCheckpointIO())
+    if saving.saves_shards(strategy):
         vars(strategy)["save_checkpoint"] = partial(_save_shards, strategy)
 
 

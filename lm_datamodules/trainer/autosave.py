@@ -9,9 +9,9 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lm_datamodules.files.names import redact
-from lm_datamodules.trainer import internals
 from lm_datamodules.trainer.callback import CurriculumCallback
 from lm_datamodules.trainer.folders import free_name
+from lm_datamodules.trainer.internals import saving
 
 logger = logging.getLogger("lm_datamodules")
 
@@ -50,7 +50,7 @@ class Autosave(Checkpoint):
             control.every(self._seconds, partial(self._save_last, trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        stage = CurriculumCallback.in_trainer(trainer).pilot.stage_just_ended()
+        stage = CurriculumCallback.in_trainer(trainer).queue.stage_just_ended
         if stage is None or not self._stage_ends:
             return
         folder, stem = str(self._saver.dirpath), f"stage-{stage}"
@@ -72,5 +72,5 @@ class Autosave(Checkpoint):
         """False if this fit has taken no step, and so has nothing to lose."""
         if self._first_step in (None, trainer.global_step):
             return False
-        internals.save_last(trainer, self._saver)
+        saving.save_last(trainer, self._saver)
         return True

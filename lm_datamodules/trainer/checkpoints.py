@@ -15,11 +15,9 @@ import fsspec
 import torch
 from lightning.pytorch import Trainer
 
-from lm_datamodules.batches.identity import stores_to_keep
-from lm_datamodules.errors import ConfigError, LMDataWarning
+from lm_datamodules.errors import ConfigError, LMDataError, LMDataWarning
 from lm_datamodules.files.names import is_url, redact
-
-CHECKPOINT_KEY = "lm_datamodules"
+from lm_datamodules.migrations.checkpoints import CHECKPOINT_KEY, upgrade_checkpoint
 
 # What a checkpoint is wanted for: its weights, a resume, or a resume of our data.
 Need = Literal["weights", "resume", "position"]
@@ -61,6 +59,7 @@ def read_checkpoint(path: str, weights_only: bool = True) -> dict[str, Any]:
             raise ConfigError(_DAMAGED) from error
     if not isinstance(content, dict) or "global_step" not in content:
         raise ConfigError("it isn't one of Lightning's checkpoints")
+    upgrade_checkpoint(content)
     return content
 
 
@@ -192,7 +191,7 @@ def _look_at(path: str, need: Need, shards: bool, weights_only: bool) -> _Found:
         return found
     found.step = content["global_step"]
     if CHECKPOINT_KEY in content:
-        found.started = content[CHECKPOINT_KEY].get("started", 0)  # Format 1 came before any that says.
+        found.started = content[CHECKPOINT_KEY]["started"]
     if need != "weights" and "lr_schedulers" not in content:
         found.fault = "it holds only weights"
     elif need == "position" and CHECKPOINT_KEY not in content:
@@ -230,7 +229,7 @@ def _modified(path: str) -> float:
 def data_behind(path: str) -> tuple[dict[str, str], frozenset[str]]:
     """The commit at which a checkpoint's run read each branch of the Hub, and the stores that it keeps."""
     try:
-        saved = read_checkpoint(path).get(CHECKPOINT_KEY) or {}
-        return dict(saved.get("commits", {})), stores_to_keep(saved["identity"])
-    except (ConfigError, OSError, KeyError):  # Loading it will say what is wrong, or name the other data.
+        saved = read_checkpoint(path)[CHECKPOINT_KEY]
+        return dict(saved["commits"]), frozenset(saved["identity"]["outdated"])
+    except (LMDataError, OSError, KeyError):  # Loading it will say what is wrong, or name the other data.
         return {}, frozenset()

@@ -21,8 +21,9 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.files.names import is_url, redact
 from lm_datamodules.history import HISTORY_FILE
-from lm_datamodules.trainer import internals
-from lm_datamodules.trainer.checkpoints import CHECKPOINT_KEY, checkpoints_in, is_furthest, read_checkpoint
+from lm_datamodules.migrations.checkpoints import CHECKPOINT_KEY
+from lm_datamodules.trainer.checkpoints import checkpoints_in, is_furthest, read_checkpoint
+from lm_datamodules.trainer.internals import saving
 
 _LOGGER_FILES = ("metrics.csv", "hparams.yaml", "events.out.tfevents.")
 
@@ -45,13 +46,13 @@ class RunFolders:
 
     def move_loggers(self) -> None:
         """Before Lightning opens them, when a CSVLogger deletes the metrics that it finds."""
-        loggers = [each for each in self._file_loggers() if not internals.is_open(each)]
+        loggers = [each for each in self._file_loggers() if not saving.is_open(each)]
         names = (*self._own_files(), *_LOGGER_FILES)
         for each, version in [(each, self._free_version(each.log_dir, names)) for each in loggers]:
             if version:
-                internals.nest_version(each, version)
+                saving.nest_version(each, version)
             if isinstance(each, CSVLogger):
-                internals.append_to_metrics(each)
+                saving.append_to_metrics(each)
 
     def settle(self, earlier: Sequence[str]) -> None:
         """Every rank must call it. `earlier` are the folders of this Trainer's last fit."""
@@ -61,8 +62,8 @@ class RunFolders:
         folder = trainer.log_dir  # A broadcast.
         for saver in self._savers():
             # Without the counter, another run's file of the same name would be replaced.
-            if not internals.counts_versions(saver) and self._folder_has_checkpoints(saver):
-                internals.count_versions(saver)
+            if not saving.counts_versions(saver) and self._folder_has_checkpoints(saver):
+                saving.count_versions(saver)
         if folder is None or not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         names = self._own_files()
@@ -98,7 +99,7 @@ class RunFolders:
     def _is_own(self, folder: str, is_nested: bool) -> bool:
         if self._resumed is None:
             return _absolute(folder) in self.used
-        if "folders" not in self._resumed:  # Up to format 3, a run never moved.
+        if self._resumed["folders"] is None:
             return not is_nested
         return _absolute(folder) in self._resumed["folders"]
 

@@ -5,16 +5,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from lm_datamodules.batches.loader import TrainingLoader
-from lm_datamodules.batches.run import Run, RunPlace
-from lm_datamodules.batches.steering import Steering
+from lm_datamodules.batches.state import RunState
 from lm_datamodules.errors import LMDataWarning
 from lm_datamodules.trainer.ranks import check_all_decide
 from lm_datamodules.values import Share
 
 
-class PlainPilot:
-    def __init__(self, run: Run) -> None:
-        self._run, self._steering = run, Steering(run, speaks=not run.settings.rank)
+class PlainLoop:
+    """It takes the same calls as a `DecisionQueue`, and makes each decision at once."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
         self._loader: TrainingLoader | None = None
         self._has_decided = False
 
@@ -30,26 +31,27 @@ class PlainPilot:
     def reading(self, loader: TrainingLoader) -> None:
         if loader is self._loader:
             return
-        self._loader, curriculum = loader, self._run.curriculum
-        if (stage := self._run.schedule[loader.epoch].stage).steers_itself:
-            self._steering.warn(
+        self._loader = loader
+        state = self._state
+        if (stage := state.plan.schedule.shape(loader.epoch).stage).steers_itself:
+            state.warn(
                 f"{stage.label}: `max_forgetting` and `end_on_plateau` act on a Trainer's validations, and "
                 "so do nothing in a plain loop. Call `set_mix` or `end_stage` there yourself."
             )
-        if curriculum.shared.validate_first:
-            self._steering.warn("`validate_first` does nothing in a plain loop, which validates for itself.")
+        if state.plan.corpora.shared.validate_first:
+            state.warn("`validate_first` does nothing in a plain loop, which validates for itself.")
 
     def set_mix(self, mix: Mapping[str, Share], reason: str) -> None:
-        self._decide(self._steering.set_mix, mix, reason=reason)
+        self._decide(self._state.set_mix, mix, reason=reason)
 
     def end_stage(self, reason: str) -> None:
-        self._decide(self._steering.end_stage, reason=reason)
+        self._decide(self._state.end_stage, reason=reason)
 
     def skip(self, steps: int, reason: str) -> None:
-        self._decide(self._steering.skip, steps, reason=reason)
+        self._decide(self._state.skip, steps, reason=reason)
 
     def hand_over(self) -> None:
-        if self._has_decided and self._run.curriculum.decisions:
+        if self._has_decided and self._state.plan.decisions:
             warnings.warn(
                 "The Trainer starts without the decisions that were made before `fit`. Make them in a "
                 "callback, such as in its `on_train_start`.",
@@ -58,8 +60,11 @@ class PlainPilot:
             )
 
     def _decide(self, decide: Callable[..., None], *arguments: Any, reason: str) -> None:
-        run, place = self._run, RunPlace(0, 0, False) if self._loader is None else self._loader.place
-        log, step = run.curriculum.decisions, run.steps_at(place)
-        count, self._has_decided = len(log), True
-        decide(place, *arguments, step=step, reason=reason)
-        check_all_decide(repr([each.effect for each in log[count:]]), f"step {step}")
+        state = self._state
+        if self._loader is not None:
+            state.position.move_to(self._loader.place)
+        step = state.plan.steps_at(state.position.place)
+        count = len(state.plan.decisions)
+        self._has_decided = True
+        decide(*arguments, step=step, reason=reason)
+        check_all_decide(repr([made.effect for made in state.plan.decisions[count:]]), f"step {step}")

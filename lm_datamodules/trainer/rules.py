@@ -7,9 +7,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lm_datamodules.batches.opened import OpenCurriculum
-from lm_datamodules.batches.run import Progress, Run, RunPlace
-from lm_datamodules.batches.steering import Steering
+from lm_datamodules.batches.plan import RunPlan
+from lm_datamodules.batches.position import Progress
+from lm_datamodules.batches.state import RunState
 from lm_datamodules.errors import ConfigError, LMDataWarning, list_some, naming
 from lm_datamodules.history import History, Validation
 from lm_datamodules.metrics import CurriculumMetrics
@@ -21,21 +21,24 @@ from lm_datamodules.settings import StageSettings
 _TOLERANCE = 0.02
 
 
-def check_rules(trainer: Trainer, run: Run, stages: list[StageSettings], has_baseline: bool) -> None:
-    """Refuse, before the first step, a rule that would never get to act.
-
-    `has_baseline` if step 0 is or was validated.
-    """
-    curriculum = run.curriculum
-    if curriculum.shared.validate_first and not (trainer.enable_validation and curriculum.having("val")):
+def check_rules(trainer: Trainer, state: RunState, history: History) -> None:
+    """Refuse, before the first step, a rule of a stage to come that would never get to act."""
+    plan = state.plan
+    corpora = plan.corpora
+    if corpora.shared.validate_first and not (trainer.enable_validation and corpora.having("val")):
         warnings.warn("`validate_first` does nothing, since nothing is validated.", LMDataWarning, 1)
-    for stage in stages:
+    has_baseline = any(first.step == 0 for first in history.validations[:1])
+    has_baseline |= corpora.shared.validate_first and state.position.step == 0
+    for schedule in plan.schedule.stages.values():
+        if schedule.ended or (schedule.epochs[-1].index < state.position.epoch and not schedule.repeats):
+            continue
+        stage = schedule.stage
         with naming(stage):
             if stage.steers_itself and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-                _check_validation(trainer, run, stage)
+                _check_validation(trainer, plan, stage)
             if stage.max_forgetting is not None:
-                _check_budget(curriculum, stage, has_baseline)
-            if stage.end_on_plateau is not None and not set(_watched(stage)) & set(curriculum.having("val")):
+                _check_budget(plan, stage, has_baseline)
+            if stage.end_on_plateau is not None and not set(_watched(stage)) & set(corpora.having("val")):
                 raise ConfigError(
                     f"`end_on_plateau` watches the validation loss of {list_some(_watched(stage))}, and "
                     "there is none. Set a `val_source`, or a `val_fraction` above 0."
@@ -46,9 +49,9 @@ def has_scores(history: History, step: int, stage: StageSettings) -> bool:
     if history.validations and history.validations[-1].step == step:
         return history.validations[-1].stage == stage.name
     raise ConfigError(
-        f"{stage.label}: `{_rule_of(stage)}` reads the losses that CurriculumMetrics logs, and this "
-        "validation logged none. Call its `log` in the module's `on_validation_epoch_end`."
-    )
+        f"`{_rule_of(stage)}` reads the losses that CurriculumMetrics logs, and this validation logged none. "
+        "Call its `log` in the module's `on_validation_epoch_end`."
+    ).about(stage)
 
 
 def plateau(stage: StageSettings, history: History) -> str | None:
@@ -66,17 +69,19 @@ def plateau(stage: StageSettings, history: History) -> str | None:
     return f"`end_on_plateau`: no {gain} on a loss of {best:.4f} in {waited} validation(s)"
 
 
-def hold_budget(
-    steering: Steering, history: History, progress: Progress, place: RunPlace, **about: Any
-) -> None:
+def hold_budget(state: RunState, history: History, progress: Progress, **about: Any) -> None:
     """Set the shares that the last validation calls for."""
-    schedule = steering.run.schedule
+    schedule = state.plan.schedule
+    place = state.position.place
     epoch = schedule[place.epoch]
-    stage, budget = epoch.stage, epoch.stage.max_forgetting
+    stage = epoch.stage
+    budget = stage.max_forgetting
     if budget is None or (place.epoch_done and epoch.ends_stage):
         return
-    shares = schedule.courses[stage.name].shares_at(epoch, steering.latest(place).row)
-    main, now, earlier = _main_corpus(stage), history.validations[-1], history.validations[-2:-1]
+    shares = schedule.stages[stage.name].shares_at(epoch, state.plan.latest(place).row)
+    main = _main_corpus(stage)
+    now = history.validations[-1]
+    earlier = history.validations[-2:-1]
     signals = {
         name: Signal(share, scores["forgetting"], _change(name, earlier, now))
         for name, share in shares.items()
@@ -90,7 +95,7 @@ def hold_budget(
     wanted = next_shares(signals, budget, room, since / (progress.stage_steps or since))
     over = [name for name, each in signals.items() if each.forgetting > budget]
     if over and min(sum(wanted.values()), sum(each.share for each in signals.values())) > 0.99 * room:
-        steering.warn(
+        state.warn(
             f"{stage.label}: replay is at its `max_replay` of {stage.max_replay:g}, and {list_some(over)} "
             f"still forgets more than the `max_forgetting` of {budget:g}. Raise either, or lower the "
             "learning rate."
@@ -100,14 +105,13 @@ def hold_budget(
     mix = fixed | wanted
     figures = ", ".join(f"{name} forgets {each.forgetting:.3f}" for name, each in signals.items())
     try:
-        steering.set_mix(
-            place,
+        state.set_mix(
             mix if stage.has_source else {main: round(1 - sum(mix.values()), 9), **mix},
             reason=f"`max_forgetting` {budget:g}: {figures}",
             **about,
         )
     except ConfigError as error:  # A cap can't give those shares, which is no reason to lose the run.
-        steering.warn(f"`max_forgetting` leaves the shares as they are. {error}")
+        state.warn(f"`max_forgetting` leaves the shares as they are. {error}")
 
 
 def over_budget(stage: StageSettings, end: Validation) -> Iterator[str]:
@@ -138,30 +142,30 @@ def _rule_of(stage: StageSettings) -> str:
     return "end_on_plateau" if stage.max_forgetting is None else "max_forgetting"
 
 
-def _check_validation(trainer: Trainer, run: Run, stage: StageSettings) -> None:
+def _check_validation(trainer: Trainer, plan: RunPlan, stage: StageSettings) -> None:
     if not any(isinstance(each, CurriculumMetrics) for each in trainer.lightning_module.modules()):
         raise ConfigError(
             f"`{_rule_of(stage)}` reads the losses that CurriculumMetrics logs, and the module has none. "
             "Keep one in it, and call its `update` and `log` in validation."
         )
-    if not (trainer.enable_validation and _validates_within(trainer, run, stage)):
+    if not (trainer.enable_validation and _validates_within(trainer, plan, stage)):
         raise ConfigError(
             f"`{_rule_of(stage)}` acts on validations inside the stage, and the Trainer runs none there. Set "
             "its `val_check_interval`, such as to 0.05 for twenty in each epoch."
         )
 
 
-def _validates_within(trainer: Trainer, run: Run, stage: StageSettings) -> bool:
+def _validates_within(trainer: Trainer, plan: RunPlan, stage: StageSettings) -> bool:
     interval, every = trainer.val_check_interval, trainer.check_val_every_n_epoch
-    if run.schedule.endless or not interval:  # A time is 0 here.
+    if plan.schedule.endless or not interval:  # A time is 0 here.
         return True
-    epochs = run.schedule.by_stage[stage.name]
-    counts = [_whole_steps(run.batching(epoch.index).uncut) for epoch in epochs]
+    epochs = plan.schedule.stages[stage.name].epochs
+    counts = [_whole_steps(plan.batching(epoch.index).uncut) for epoch in epochs]
     if every is None and isinstance(interval, int):
-        before = sum(_whole_steps(run.batching(index)) for index in range(epochs[0].index))
+        before = sum(_whole_steps(plan.batching(index)) for index in range(epochs[0].index))
         return interval - before % interval < sum(counts)
     for epoch, count in zip(epochs, counts, strict=True):
-        step = run.settings.accumulation_in(epoch.index)
+        step = plan.settings.accumulation_in(epoch.index)
         gap = interval if isinstance(interval, int) else max(1, int(count // step * interval)) * step
         if (epoch.index + 1) % (every or 1) == 0 and gap <= count - epoch.ends_stage:
             return True
@@ -173,7 +177,7 @@ def _whole_steps(batching: TrainingBatching) -> int:
     return batching.steps * batching.accumulation
 
 
-def _check_budget(curriculum: OpenCurriculum, stage: StageSettings, first: bool) -> None:
+def _check_budget(plan: RunPlan, stage: StageSettings, first: bool) -> None:
     weights = {name: values[0] for name, values in stage.weights.items()}
     total = 1 if stage.has_source else sum(weights.values())
     weights.pop(_main_corpus(stage), None)
@@ -182,15 +186,15 @@ def _check_budget(curriculum: OpenCurriculum, stage: StageSettings, first: bool)
             f"the mixed-in shares start at {mixed:.3g}, above the `max_replay` of {stage.max_replay:g}. "
             "Lower them, or raise it."
         )
-    trained = list(curriculum.schedule.by_stage)
+    trained = list(plan.schedule.stages)
     earlier = trained[: trained.index(stage.name)]
 
     def has_baseline(name: str) -> bool:
-        if name in curriculum.stages:
+        if name in plan.stages:
             return name in earlier or (first and name not in trained)
         return first or bool(earlier)
 
-    lacking = [name for name in weights if name not in curriculum.having("val") or not has_baseline(name)]
+    lacking = [name for name in weights if name not in plan.corpora.having("val") or not has_baseline(name)]
     problem = (
         f"`max_forgetting` can't steer {list_some(lacking)}: a corpus needs a validation set, and a loss to "
         "forget from. That comes from an earlier stage's end, or from step 0 with `validate_first`."

@@ -6,6 +6,7 @@ from itertools import groupby
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, GradientAccumulationScheduler
 
+from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.learning_rate.rates import Rates
@@ -41,11 +42,11 @@ def scheduler_in(callbacks: Iterable[object]) -> GradientAccumulationScheduler |
     return next((each for each in callbacks if isinstance(each, GradientAccumulationScheduler)), None)
 
 
-def rates_of(trainer: Trainer, step: int) -> Rates | None:
+def rates_of(trainer: Trainer, plan: RunPlan, step: int) -> Rates | None:
     """The learning rates from this step on, if one of our schedules sets them."""
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(rates := getattr(callback, "rates", None), Rates):
-            rates.follow(step)
+            rates.follow(plan, step)
             return rates
     return None
 

@@ -10,8 +10,9 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lm_datamodules.batches.dataset import Batches
-from lm_datamodules.trainer import internals
-from lm_datamodules.trainer.position import Cursor
+from lm_datamodules.history import keeps_point
+from lm_datamodules.trainer.cursor import Cursor
+from lm_datamodules.trainer.internals import loop
 from lm_datamodules.trainer.ranks import sum_over_ranks, world_size
 
 
@@ -31,12 +32,12 @@ class StepLoss:
         self._cursor = cursor
         self._step: tuple[int, int] | None = None  # Its epoch, and its number there.
         self._sums: dict[int, tuple[Tensor, Tensor]] = {}  # By batch: its summed loss and its targets.
-        self._ahead: tuple[object, Batches] | None = None
+        self._ahead: tuple[tuple[int, int], Batches] | None = None  # By the plan's revision and the epoch.
 
     def add(self, summed: Tensor, targets: Tensor) -> Tensor:
         """The present batch's part of the step's loss, as `training_step` returns it."""
         accumulation = self._trainer.accumulate_grad_batches
-        batch = internals.batches_begun(self._trainer) - 1
+        batch = loop.batches_begun(self._trainer) - 1
         step = self._trainer.current_epoch, batch // accumulation
         if step != self._step:
             self._step = step
@@ -48,24 +49,39 @@ class StepLoss:
         # Lightning divides by the accumulation, also in a last step that has fewer batches.
         return loss_per_target(summed, self._all_targets) * accumulation
 
-    def finish(self, wanted: bool) -> float | None:
-        """End the step. Its loss takes every rank and waits for the device, so it comes only if `wanted`."""
+    def finish(self, returned: Tensor | None) -> float | None:
+        """After the optimizer's step: log its loss if that is due, and return it if the history keeps it.
+
+        Args:
+            returned: The last batch's loss, which stands in where the module doesn't call `step_loss`.
+        """
+        trainer = self._trainer
+        step = trainer.global_step
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        is_kept = keeps_point(step, every)
         sums, self._sums = self._sums, {}
-        if not (wanted and sums):
+        if not sums:
+            if returned is None or not is_kept:
+                return None
+            return returned.mean().item() * trainer.accumulate_grad_batches  # Lightning has divided by that.
+        if not (is_kept or step == 1 or (every and step % every == 0)):  # Reading it waits for the device.
             return None
         own = torch.stack([torch.stack([loss.float(), targets.float()]) for loss, targets in sums.values()])
-        loss, targets = sum_over_ranks(own.sum(0)).tolist()
-        return float(loss / max(1, targets))
+        summed, targets = sum_over_ranks(own.sum(0)).tolist()
+        loss = float(summed / max(1, targets))
+        # With `prog_bar=True`, Lightning would read the value back after every later batch too.
+        trainer.progress_bar_metrics["train/loss"] = loss
+        trainer.lightning_module.log("train/loss", loss, batch_size=1)
+        return loss if is_kept else None
 
     def _targets_in(self, indices: range) -> int:
-        run = self._cursor.run
+        state = self._cursor.state
         epoch = self._trainer.current_epoch
-        if not indices or epoch not in run.schedule:  # StochasticWeightAveraging adds an epoch.
+        if not indices or epoch not in state.plan.schedule:  # StochasticWeightAveraging adds an epoch.
             return 0
-        curriculum = run.curriculum
-        key = curriculum.order, epoch
-        if self._ahead is None or self._ahead[0] != key:
-            first_row = self._cursor.first_row(epoch)
-            self._ahead = key, curriculum.training_batches(run.schedule[epoch], run.settings, first_row)
+        if self._ahead is None or self._ahead[0] != (state.revision, epoch):
+            batching = state.plan.batching(epoch, self._cursor.first_row(epoch))
+            batches = Batches.for_training(state.plan, epoch, batching, state.plan.settings.rank)
+            self._ahead = (state.revision, epoch), batches
         batches = self._ahead[1]
         return sum(batches.targets_in(index) for index in indices if index < batches.batching.stop)

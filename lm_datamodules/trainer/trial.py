@@ -47,9 +47,9 @@ class TrialMarker(Callback):
                 file.write(hashed.hexdigest().encode())
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        for each in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(each, CurriculumCallback) and trainer.global_step == each.cursor.run.last_step:
-                each.cursor.position.validation_due = True
+        state = CurriculumCallback.in_trainer(trainer).state
+        if trainer.global_step == state.plan.last_step:
+            state.position.validation_due = True
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._held.close()

@@ -1,4 +1,4 @@
-"""The unread rows of a group whose reading a decision has cut short. They come before any other text."""
+"""Text that a pass has left unread because a decision cut an epoch short. The next draw takes it first."""
 
 from dataclasses import dataclass
 
@@ -8,21 +8,21 @@ from lm_datamodules.ragged import Ints, ranges
 
 
 @dataclass(frozen=True)
-class Loose:
+class UnreadSpans:
     """Stretches of a text, in order, no two of which touch."""
 
     starts: Ints
     stops: Ints
 
     @classmethod
-    def none(cls) -> "Loose":
+    def none(cls) -> "UnreadSpans":
         return cls(np.empty(0, np.int64), np.empty(0, np.int64))
 
     @property
     def size(self) -> int:
         return int((self.stops - self.starts).sum())
 
-    def joined(self, starts: Ints, stops: Ints) -> "Loose":
+    def joined(self, starts: Ints, stops: Ints) -> "UnreadSpans":
         return _merged(np.append(self.starts, starts), np.append(self.stops, stops))
 
     def rows(self, step: int, padded_at: int | None) -> Ints:
@@ -31,12 +31,12 @@ class Loose:
         places: Ints = self.starts.repeat(counts) + ranges(np.zeros_like(counts), counts) * step
         return places
 
-    def without(self, places: Ints, step: int) -> "Loose":
+    def without(self, places: Ints, step: int) -> "UnreadSpans":
         return _merged(np.append(self.starts, places + step), np.append(self.stops, places))
 
 
-def _merged(starts: Ints, stops: Ints) -> Loose:
+def _merged(starts: Ints, stops: Ints) -> UnreadSpans:
     starts, stops = np.sort(starts), np.sort(stops)
     starts, stops = starts[starts < stops], stops[starts < stops]
     touching = np.flatnonzero(starts[1:] == stops[:-1])
-    return Loose(np.delete(starts, touching + 1), np.delete(stops, touching))
+    return UnreadSpans(np.delete(starts, touching + 1), np.delete(stops, touching))

@@ -1,4 +1,4 @@
-"""The global random generators' state as tensors and numbers, which `weights_only` loading accepts."""
+"""The global RNGs' state as tensors and numbers, which `weights_only` loading accepts."""
 
 import random
 from typing import Any
@@ -12,25 +12,23 @@ from lm_datamodules.trainer.ranks import gather
 RandomState = dict[str, Any]
 
 
-class Generators:
-    """Saves each rank's generators as they were when the step began, and restores them on a resume."""
+class RngState:
+    """Saves each rank's RNGs, and restores them on a resume."""
 
     def __init__(self) -> None:
-        self._at_step_start: RandomState | None = None
-        self._saved: dict[str, Any] | None = None  # From a checkpoint, until a batch has begun.
+        self._at_step_start: RandomState = {}
+        self._saved: dict[str, Any] | None = None  # From a checkpoint, until a step has begun.
         self._restored = False
 
-    @property
-    def in_step(self) -> bool:
-        return self._at_step_start is not None
-
     def load(self, saved: dict[str, Any]) -> None:
-        self._saved, self._restored = saved, False
+        self._saved = saved
+        self._restored = False
 
-    def state(self, trainer: Trainer, ask_other_ranks: bool) -> dict[str, Any]:
-        own = _portable(self._at_step_start or _capture(trainer.strategy.root_device))
+    def state(self, trainer: Trainer, mid_step: bool, ask_other_ranks: bool) -> dict[str, Any]:
+        """A resume repeats an unfinished step, and so needs the state from that one's start."""
+        own = _portable(self._at_step_start if mid_step else _capture(trainer.strategy.root_device))
         states = gather(own) if ask_other_ranks else [own]
-        return self._saved or {"ranks": states, "mid_step": self.in_step}
+        return self._saved or {"ranks": states, "mid_step": mid_step}
 
     def restore_once(self, trainer: Trainer) -> None:
         """Call it from every hook that can come first after `on_train_start`.
@@ -42,16 +40,13 @@ class Generators:
             self._restored, states = True, self._saved["ranks"]
             _restore(states[trainer.global_rank % len(states)], trainer.strategy.root_device)
 
-    def begin_batch(self, trainer: Trainer) -> None:
+    def begin_step(self, trainer: Trainer) -> None:
         # A state from the start of a step already includes whatever the hooks before its batch drew.
         if self._saved is not None and self._saved["mid_step"]:
             self._restored = False
         self.restore_once(trainer)
         self._saved = None
-        self._at_step_start = self._at_step_start or _capture(trainer.strategy.root_device)
-
-    def end_step(self) -> None:
-        self._at_step_start = None
+        self._at_step_start = _capture(trainer.strategy.root_device)
 
 
 def _capture(device: torch.device) -> RandomState:

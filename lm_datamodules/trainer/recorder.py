@@ -4,19 +4,20 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lm_datamodules.batches.corpora import OpenCorpora
 from lm_datamodules.batches.identity import Identity, scores_alike
-from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.batches.plan import RunPlan
+from lm_datamodules.batches.state import RunState
 from lm_datamodules.decisions import Decision
 from lm_datamodules.errors import LMDataWarning
 from lm_datamodules.history import History, HistoryWriter, StageRecord, TrainingPoint, Validation
 from lm_datamodules.sampling.epoch import Epoch
-from lm_datamodules.trainer.position import Cursor
+from lm_datamodules.trainer.cursor import Cursor
 
 # A ramp is recorded in this many slices, unless that leaves a slice fewer rows than the second figure.
 _SLICES, _LEAST_SLICE_ROWS = 40, 100
 # And a stage whose mix is steered in at most about this many.
 _MOST_SLICES = 200
-_POINT_BITS = 8
 
 
 class Baselines(NamedTuple):
@@ -26,10 +27,10 @@ class Baselines(NamedTuple):
     lowest: dict[str, float]
 
     @classmethod
-    def of(cls, history: History, step: int, curriculum: OpenCurriculum) -> "Baselines":
+    def of(cls, history: History, step: int, corpora: OpenCorpora) -> "Baselines":
         # A stage with no epochs is a mere corpus, where step 0 says what the model knew of it.
         from_start = bool(history.validations) and history.validations[0].step == 0
-        own = {name for name, stage in curriculum.stages.items() if stage.seq_lens or not from_start}
+        own = {name for name, stage in corpora.stages.items() if stage.seq_lens or not from_start}
         lowest = {name: loss for name, loss in history.lowest_losses(step).items() if name not in own}
         return cls(history.stage_end_losses(), lowest)
 
@@ -37,62 +38,69 @@ class Baselines(NamedTuple):
     def all(self) -> dict[str, float]:
         return self.lowest | self.at_own_end
 
-    def comparable(self, saved: Identity, curriculum: OpenCurriculum) -> "Baselines":
+    def comparable(self, saved: Identity, corpora: OpenCorpora) -> "Baselines":
         """Those of the sets that are still cut into the same rows as when `saved` was taken."""
-        present = [name for name in self.all if name in curriculum.corpora]
-        kept = set(present) - set(_warn_of_changed(present, saved, curriculum, "forgetting is left out"))
+        present = [name for name in self.all if name in corpora.settings]
+        kept = set(present) - set(_warn_of_changed(present, saved, corpora, "forgetting is left out"))
         return Baselines(*({name: loss for name, loss in losses.items() if name in kept} for losses in self))
 
 
-class Chronicle:
+class HistoryRecorder:
     """`row` is how far into the present epoch the history already counts."""
 
-    def __init__(self, history: History, row: int = 0) -> None:
-        self.history, self.row, self._writer = history, row, HistoryWriter(history)
+    def __init__(self) -> None:
+        self.load(History(), 0)
+
+    def load(self, history: History, row: int) -> None:
+        self.history = history
+        self.row = row
+        self._writer = HistoryWriter(history)
 
     def catch_up(self, cursor: Cursor) -> None:
-        at = cursor.position
-        self.history.finished = cursor.progress().step == cursor.run.total_steps
-        self.history.decisions = cursor.run.curriculum.decisions
+        """Count the tokens that were served since the last call."""
+        plan, at = cursor.state.plan, cursor.state.position
+        self.history.finished = cursor.progress().step == plan.total_steps
+        self.history.decisions += plan.decisions[len(self.history.decisions) :]
         if at.row == self.row:
             return
-        schedule = cursor.run.schedule
-        epoch = schedule[at.epoch]
-        record, course = self._record(epoch.stage.name, cursor), schedule.courses[epoch.stage.name]
-        if course.is_remixed:
-            width = course.epochs[-1].tokens_after // _SLICES if course.mixing.is_ramped else None
+        epoch = plan.schedule[at.epoch]
+        record = self._record(epoch.stage.name, plan)
+        stage = plan.schedule.stages[epoch.stage.name]
+        stage_tokens = plan.schedule.tokens_in(epoch.stage.name)
+        if stage.is_remixed:
+            width = stage_tokens // _SLICES if stage.mixing.is_ramped else None
             _extend_slices(record, epoch, self.row, at.row, width)
         elif epoch.stage.is_ramped:
-            _count_slices(record.slices, epoch, self.row, at.row, schedule.tokens_in(epoch.stage.name))
+            _count_slices(record.slices, epoch, self.row, at.row, stage_tokens)
         _count(record.tokens, epoch, self.row, at.row)
         self.row = at.row
-
-    def wants_point(self, step: int, logged_every: int) -> bool:
-        """Whether a step is kept follows from its number, so that a resume keeps the same ones."""
-        number, rest = divmod(step, logged_every or 50)
-        return not rest and not number % (1 << max(0, number.bit_length() - _POINT_BITS))
 
     def add_point(self, step: int, loss: float, rate: float) -> None:
         self.history.training.append(TrainingPoint(step, self.history.tokens, loss, rate))
 
-    def note(self, decision: Decision, cursor: Cursor) -> None:
+    def note(self, decision: Decision, plan: RunPlan) -> None:
         """Begin a slice where the mix changes."""
-        stages, course = self.history.stages, cursor.run.schedule.courses[decision.stage]
-        if course.is_remixed and stages and stages[-1].name == decision.stage:
-            slices = stages[-1].slices = stages[-1].slices or [dict(stages[-1].tokens)]
-            if sum(slices[-1].values()) * _MOST_SLICES > cursor.run.schedule.tokens_in(decision.stage):
-                slices.append({})
+        records = self.history.stages
+        if not (
+            plan.schedule.stages[decision.stage].is_remixed and records and records[-1].name == decision.stage
+        ):
+            return
+        slices = records[-1].slices = records[-1].slices or [dict(records[-1].tokens)]
+        if sum(slices[-1].values()) * _MOST_SLICES > plan.schedule.tokens_in(decision.stage):
+            slices.append({})
 
     def close_stage(self, cursor: Cursor) -> bool:
         """Record the end of a stage that a decision has ended. True if that still takes a validation."""
-        history, progress, step = self.history, cursor.progress(), cursor.position.step
         self.catch_up(cursor)
+        history = self.history
+        progress = cursor.progress()
         name = progress.stage
-        if not (progress.stage_ended and any(each.stage == name for each in reversed(history.decisions))):
+        if not (progress.stage_ended and any(made.stage == name for made in reversed(history.decisions))):
             return False
-        self._record(name, cursor)
+        self._record(name, cursor.state.plan)
         if any(end.stage == name for end in history.stage_ends()):
             return False
+        step = cursor.state.position.step
         if not history.validations or history.validations[-1].step != step:
             return True
         sets = {key: dict(scores) for key, scores in history.validations[-1].sets.items()}
@@ -100,27 +108,27 @@ class Chronicle:
         history.add(Validation(step, history.tokens, name, True, sets))
         return False
 
-    def accept(self, decision: Decision, cursor: Cursor) -> None:
+    def accept(self, decision: Decision, state: RunState) -> None:
         """New settings may take a stage on beyond its end, which then is none."""
-        self.row = cursor.position.row
-        self.note(decision, cursor)
-        _, stop = cursor.run.span_of(decision.stage)
-        if stop is None or stop > cursor.run.steps_at(cursor.position.place):
+        self.row = state.position.row
+        self.note(decision, state.plan)
+        _, stop = state.plan.span_of(decision.stage)
+        if stop is None or stop > state.plan.steps_at(state.position.place):
             for end in (end for end in self.history.stage_ends() if end.stage == decision.stage):
                 end.stage_end = False
                 end.sets.get(end.stage, {}).pop("forgetting", None)
         self._writer = HistoryWriter(self.history)
 
-    def _record(self, name: str, cursor: Cursor) -> StageRecord:
-        stages = self.history.stages
-        if not stages or stages[-1].name != name:
-            stages.append(StageRecord(name, cursor.run.schedule.shares[name]))
-        return stages[-1]
+    def _record(self, name: str, plan: RunPlan) -> StageRecord:
+        records = self.history.stages
+        if not records or records[-1].name != name:
+            records.append(StageRecord(name, plan.schedule.stages[name].shares))
+        return records[-1]
 
-    def drop_changed_sets(self, saved: Identity, curriculum: OpenCurriculum) -> None:
+    def drop_changed_sets(self, saved: Identity, corpora: OpenCorpora) -> None:
         """A corpus with no stage may be edited at a resume, and its old scores then mean nothing."""
-        kept = [name for name in saved.get("sets", ()) if name in curriculum.corpora]
-        changed = _warn_of_changed(kept, saved, curriculum, "their earlier scores are dropped")
+        kept = [name for name in saved["sets"] if name in corpora.settings]
+        changed = _warn_of_changed(kept, saved, corpora, "their earlier scores are dropped")
         for validation in self.history.validations if changed else ():
             validation.sets = {
                 name: scores for name, scores in validation.sets.items() if name not in changed
@@ -135,10 +143,8 @@ class Chronicle:
             self._writer.save(folder)
 
 
-def _warn_of_changed(
-    names: list[str], saved: Identity, curriculum: OpenCurriculum, outcome: str
-) -> list[str]:
-    changed = [name for name in names if not scores_alike(curriculum, name, saved)]
+def _warn_of_changed(names: list[str], saved: Identity, corpora: OpenCorpora, outcome: str) -> list[str]:
+    changed = [name for name in names if not scores_alike(corpora, name, saved)]
     if changed:
         message = f"The validation rows of {changed} are not those of training, so {outcome}."
         warnings.warn(message, LMDataWarning, stacklevel=1)

@@ -1,0 +1,106 @@
+"""Checkpoints and loader positions.
+
+Format  Release  Adds
+1       79fe06f
+2       5866266  Corpora, one position for each, chunk sizes, the Hub's commits, the fit's start time
+3       f5acfde  Decisions. A run without any was written as 2. Both gained the stores that were misread
+4       0.2.0    The sampling rules by name, the cool-down, the run's folders, the schedule's state
+"""
+
+from typing import Any
+
+from lm_datamodules.decisions import LATEST_FORMAT
+from lm_datamodules.errors import ResumeError
+from lm_datamodules.files.memo import digest
+
+CHECKPOINT_KEY = "lm_datamodules"
+MODEL_KEY = "lm_models"
+RATES_KEY = "lm_schedule"
+
+# What format 1, which had none of these settings, stands for.
+_FORMAT_1_STAGE = {"has_source": True, "warmup_seq_len": None, "warmup_tokens": None, "val_seq_len": None}
+_FORMAT_1_GPT = {"architecture": "classic", "optimizer": "adamw"}
+
+
+def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
+    """In place, for a whole checkpoint of Lightning's. A second call changes nothing."""
+    settings = checkpoint.get("hyper_parameters", {}) if MODEL_KEY in checkpoint else {}
+    if "layers" in settings:
+        settings.update(_FORMAT_1_GPT | dict(settings))
+    saved = checkpoint.get(CHECKPOINT_KEY)
+    if saved is None:
+        return
+    _check_format(saved["format"], "This checkpoint's data position")
+    if missing := [key for key in ("position", "identity", "history") if key not in saved]:
+        raise ResumeError(
+            f"This checkpoint's data position has format {saved['format']}, but no {missing[0]!r}. It is "
+            "damaged: take another."
+        )
+    if saved["format"] < LATEST_FORMAT:
+        saved["identity"] = _upgraded_identity(saved["identity"])
+        checkpoint.setdefault(RATES_KEY, {"last_rate": _last_rate(checkpoint, settings)})
+        saved["format"] = LATEST_FORMAT
+    saved.setdefault("started", 0)  # Before any fit that says when it began.
+    saved.setdefault("commits", {})
+    saved.setdefault("folders", None)  # It kept its records in the Trainer's own folder.
+
+
+def upgraded_position(state: dict[str, Any]) -> dict[str, Any]:
+    """A loader's `state_dict`. It has a number from format 4 on."""
+    if "format" in state:
+        _check_format(state["format"], "This position")
+        return state
+    return state | {"format": LATEST_FORMAT, "identity": _upgraded_identity(state["identity"])}
+
+
+def _check_format(number: int, what: str) -> None:
+    if number > LATEST_FORMAT:
+        raise ResumeError(
+            f"{what} has format {number}, and this release reads up to format {LATEST_FORMAT}. Upgrade "
+            "lm-datamodules."
+        )
+
+
+def _upgraded_identity(identity: dict[str, Any]) -> dict[str, Any]:
+    """Format 1's `rows` and `eos_id` can't be known, and stay out."""
+    stages = {}
+    for name, stage in identity["stages"].items():
+        as_trained = _FORMAT_1_STAGE if "seq_len" in stage else {}
+        as_drawn = {"order_by": None} if "train" in stage else {}
+        stages[name] = as_trained | as_drawn | stage
+        if "rows" in stage:
+            stages[name]["rows"] = {corpus: rows for corpus, rows in stage["rows"].items() if rows}
+    order = {"version": 1, "begun": 0, "chunks": [], "open_ended": []} | identity.get("order", {})
+    rules = {
+        "one_position": order.pop("version") > 1,
+        "one_packed_position": False,
+        "carry_remainders": False,
+    }
+    earlier = {"sets": {}, "decisions": "[]", "outdated": _stores_in(identity)}
+    return earlier | identity | {"stages": stages, "order": order | {"rules": rules}}
+
+
+def _stores_in(identity: dict[str, Any]) -> list[str]:
+    """A run that doesn't say which of its stores were misread keeps them all as they are."""
+    corpora = [*identity["stages"].values(), *identity.get("sets", {}).values()]
+    splits = [corpus[split] for corpus in corpora for split in ("train", "val") if split in corpus]
+    return sorted({digest({key: split[key] for key in split if key != "tokens"}) for split in splits})
+
+
+def _last_rate(checkpoint: dict[str, Any], model: dict[str, Any]) -> dict[str, Any] | None:
+    """A schedule kept no state, so it goes on from the optimizer's rate. See `LastRate` for the fields."""
+    optimizers = checkpoint.get("optimizer_states") or [{}]
+    rate = (optimizers[0].get("param_groups") or [{}])[0].get("lr")
+    if rate is None:  # A sharded checkpoint holds it elsewhere.
+        return None
+    saved = checkpoint[CHECKPOINT_KEY]
+    points = saved["history"].get("training", ())
+    earlier = [rate_then for step, *_, rate_then in points if step < checkpoint["global_step"]]
+    return {
+        "rate": rate,
+        "was_rising": not earlier or earlier[-1] < rate,
+        "mid_step": saved["random"]["mid_step"],
+        "model": {
+            key: model[key] for key in ("learning_rate", "schedule", "final_lr_fraction") if key in model
+        },
+    }
