@@ -16,7 +16,7 @@ from statistics import median
 
 from benchmarks.text import fetch_debian_docs, read_documents
 from lm_datamodules import LMDataWarning, StageDataModule
-from lm_datamodules.analysis.leaks import find_leaks
+from lm_datamodules.analysis.leaks.search import find_leaks
 
 
 def measure(source: Path, tokenizer: str) -> tuple[float, float, int, int]:

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 # Names are imported on first use, so that a worker that only tokenizes never imports torch.
 if TYPE_CHECKING:
-    from lm_datamodules.analysis.inspect import inspect
-    from lm_datamodules.analysis.plan import plan
+    from lm_datamodules.analysis.inspect.build import inspect
+    from lm_datamodules.analysis.plan.build import plan
     from lm_datamodules.analysis.report import report
     from lm_datamodules.cli.compare import compare
     from lm_datamodules.datamodules.corpus import Corpus
@@ -60,7 +60,7 @@ __all__ = [
 _MODULES = (
     *("errors", "sources", "sources.tokens", "sources.hub", "analysis.report"),
     *("datamodules.corpus", "datamodules.stage", "datamodules.curriculum", "metrics", "datamodules.presets"),
-    *("analysis.plan", "analysis.inspect"),
+    *("analysis.plan.build", "analysis.inspect.build"),
     "cli.compare",
 )
 

@@ -1,4 +1,4 @@
-"""See a curriculum before, during and after its run: plan, inspect and report.
+"""Look at a curriculum before, during and after its run. Each command has a package.
 
 Nothing is imported here, so that `report` works without loading torch.
 """

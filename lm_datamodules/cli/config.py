@@ -13,12 +13,12 @@ from jsonargparse import ActionConfigFile, ArgumentParser, Namespace, _typehints
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 import lm_datamodules
-from lm_datamodules.cli.building import naming_constructors
 from lm_datamodules.cli.help import help_topic, show_help
-from lm_datamodules.cli.mistakes import explain, no_such_setting, shortened
-from lm_datamodules.cli.places import ConfigPlace, as_plain
-from lm_datamodules.cli.schema import SECTIONS
-from lm_datamodules.cli.secrets import with_secrets
+from lm_datamodules.config.building import naming_constructors
+from lm_datamodules.config.mistakes import explain, no_such_setting, shortened
+from lm_datamodules.config.places import ConfigPlace, as_plain
+from lm_datamodules.config.schema import SECTIONS
+from lm_datamodules.config.secrets import with_secrets
 from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.errors import ConfigError, did_you_mean, nearest
 from lm_datamodules.files.names import nearest_file

@@ -12,7 +12,8 @@ from typing import Any
 
 from jsonargparse import ArgumentParser
 
-from lm_datamodules.cli import COMMANDS, schema
+from lm_datamodules.cli import COMMANDS
+from lm_datamodules.config import schema
 from lm_datamodules.errors import ConfigError, did_you_mean, nearest
 
 _GUIDE = """

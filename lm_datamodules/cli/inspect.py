@@ -3,7 +3,7 @@
 import sys
 from contextlib import redirect_stdout
 
-from lm_datamodules.analysis.inspect import inspect_step
+from lm_datamodules.analysis.inspect.build import inspect_step
 from lm_datamodules.cli.plan import follow_checkpoint, load_run, run_parser, show
 
 

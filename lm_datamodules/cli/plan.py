@@ -14,13 +14,13 @@ from lightning.pytorch.accelerators import AcceleratorRegistry
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from lm_datamodules.analysis.plan import make_plan
-from lm_datamodules.analysis.plan_rates import GivenSchedule
-from lm_datamodules.analysis.plan_run import Followed, follow
+from lm_datamodules.analysis.plan.build import make_plan
+from lm_datamodules.analysis.plan.rates import GivenSchedule
+from lm_datamodules.analysis.plan.run import Followed, follow
 from lm_datamodules.batches.run_settings import RunSettings, batch_limit
 from lm_datamodules.cli import COMMANDS
 from lm_datamodules.cli.config import config_parser, load_data
-from lm_datamodules.cli.places import as_plain
+from lm_datamodules.config.places import as_plain
 from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.errors import ConfigError, LMDataWarning, ResumeError
 from lm_datamodules.files.names import redact

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from lm_datamodules.analysis.report import write_report
-from lm_datamodules.analysis.report_runs import load_runs
-from lm_datamodules.analysis.report_tables import PANELS, summary
+from lm_datamodules.analysis.report.page import write_report
+from lm_datamodules.analysis.report.runs import load_runs
+from lm_datamodules.analysis.report.tables import PANELS, summary
 from lm_datamodules.terminal import one_line
 
 

@@ -13,10 +13,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
-from lm_datamodules.cli.building import REFUSALS, naming_constructors, refused
 from lm_datamodules.cli.config import add_model_and_data, add_run_options, dump_yaml, parse
-from lm_datamodules.cli.places import ConfigPlace
-from lm_datamodules.cli.secrets import without_secrets
+from lm_datamodules.config.building import REFUSALS, naming_constructors, refused
+from lm_datamodules.config.places import ConfigPlace
+from lm_datamodules.config.secrets import without_secrets
 from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.errors import ConfigError, LMDataWarning, did_you_mean
 from lm_datamodules.files.names import is_url, nearest_file, redact

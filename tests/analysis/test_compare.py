@@ -12,7 +12,7 @@ import yaml
 from matplotlib.image import imread
 
 from lm_datamodules import compare
-from lm_datamodules.analysis.experiment.verdict import MEAN, Contrast, t_quantile
+from lm_datamodules.analysis.compare.verdict import MEAN, Contrast, t_quantile
 from lm_datamodules.cli import main
 from lm_datamodules.cli.config import config_parser, load_data
 from lm_datamodules.errors import ConfigError

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from lm_datamodules import Corpus, CurriculumDataModule, LMDataWarning, StageDataModule, plan
-from lm_datamodules.analysis.leaks import find_leaks
+from lm_datamodules.analysis.leaks.search import find_leaks
 from lm_datamodules.cli import main
 from tests.support.data import EOS, stage, write_jsonl
 from tests.support.tokenizers import write_tokenizer
@@ -73,7 +73,7 @@ def planned(tmp_path, texts, held_out=HELD_OUT, **settings):
 @pytest.mark.parametrize("block", [2**16, 37])
 @pytest.mark.parametrize("kind", ["bytes", "byte-level", "byte fallback"])
 def test_edited_quoted_and_rewrapped_copies_are_found(tmp_path, monkeypatch, kind, block):
-    monkeypatch.setattr("lm_datamodules.analysis.word_runs._BLOCK_TOKENS", block)
+    monkeypatch.setattr("lm_datamodules.analysis.leaks.ngrams._BLOCK_TOKENS", block)
     settings = {
         "bytes": {},
         "byte-level": {"tokenizer": write_tokenizer(tmp_path / "tokenizer"), "add_bos": True},

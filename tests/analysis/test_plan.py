@@ -20,7 +20,7 @@ from lm_datamodules import (
     TokenArraySource,
     plan,
 )
-from lm_datamodules.analysis import overlap
+from lm_datamodules.analysis.plan import overlap
 from lm_datamodules.cli import main
 from lm_datamodules.store import piece
 from tests.support.data import documents, letter_of, stage, write_jsonl

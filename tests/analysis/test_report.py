@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from lm_datamodules.analysis.report import report
-from lm_datamodules.analysis.report_figure import Curve, draw, on_common_grid
-from lm_datamodules.analysis.report_runs import load_runs, schedules
-from lm_datamodules.analysis.report_tables import Cell, final_rows, format_tokens, matrix_rows, mix_rows
+from lm_datamodules.analysis.report.figure import Curve, draw, on_common_grid
+from lm_datamodules.analysis.report.runs import load_runs, schedules
+from lm_datamodules.analysis.report.tables import Cell, final_rows, format_tokens, matrix_rows, mix_rows
 from lm_datamodules.cli.report import main
 from lm_datamodules.errors import ConfigError, LMDataError, LMDataWarning
 from lm_datamodules.history import History, StageRecord, Validation

@@ -7,8 +7,8 @@ import pytest
 from lightning.pytorch import Callback
 
 from lm_datamodules import StageDataModule, report
-from lm_datamodules.analysis.report_figure import draw
-from lm_datamodules.analysis.report_runs import load_runs
+from lm_datamodules.analysis.report.figure import draw
+from lm_datamodules.analysis.report.runs import load_runs
 from lm_datamodules.cli.report import main
 from lm_datamodules.errors import ConfigError
 from tests.support.data import documents, write_jsonl

@@ -17,8 +17,8 @@ from lm_datamodules import (
     StageDataModule,
     plan,
 )
-from lm_datamodules.analysis.report_figure import draw
-from lm_datamodules.analysis.report_runs import load_runs
+from lm_datamodules.analysis.report.figure import draw
+from lm_datamodules.analysis.report.runs import load_runs
 from lm_datamodules.cli import main
 from tests.support.data import documents, ready, rows, texts, tokens, write_jsonl
 from tests.support.training import tiny_gpt, trainer, write_corpora

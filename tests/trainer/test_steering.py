@@ -14,8 +14,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from lm_datamodules import Corpus, LMDataError, LMDataWarning, RandomTokenSource, inspect, plan, report
-from lm_datamodules.analysis.report_figure import draw
-from lm_datamodules.analysis.report_runs import load_runs
+from lm_datamodules.analysis.report.figure import draw
+from lm_datamodules.analysis.report.runs import load_runs
 from lm_datamodules.sampling.budget import Signal, next_shares
 from tests.support import numbered
 from tests.support.data import letter_of, ready, stage

@@ -1,0 +1,189 @@
+"""A config's controls: the same tokens from each corpus in the same rows and steps, in another order.
+
+Each stage keeps its place and its batch shape, and only its shares change. A stage's own source stays
+declared with `epochs` 0, so that its stores and its validation set are the very same.
+"""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+
+from lm_datamodules.analysis.compare.served import Served, ServedStage
+from lm_datamodules.analysis.compare.verdict import Control
+from lm_datamodules.batches.run import Run
+from lm_datamodules.errors import ConfigError
+from lm_datamodules.ragged import Floats
+from lm_datamodules.settings import CorpusSettings, StageSettings
+
+Config = dict[str, Any]
+
+# A mix that moves within a stage is written as a ramp of this many lines.
+_LINES = 50
+_OF_A_STAGE = (
+    *("tokens_per_epoch", "mix", "replay_from", "replay_ratio", "warmup_seq_len", "warmup_tokens"),
+    *("max_forgetting", "max_replay", "end_on_plateau", "plateau_delta"),
+)
+_SHAPE = ("batch_size", "tokens_per_batch", "position_ids", "drop_last", "warmup_seq_len", "warmup_tokens")
+
+
+def control_of(config: Config, control: Control, run: Run, served: Served) -> Config:
+    """`run` is that of `config`, and `served` what it trains on."""
+    made = deepcopy(config)
+    ordered = [(entry, given) for entry, given in _entries(made["data"], run) if given.order_by]
+    for entry, given in ordered:
+        unordered = {key: getattr(StageSettings, key) for key in given.ordering}
+        _set(entry, given, {"descending": not given.descending} if control == "reversed" else unordered)
+    if _mix_moves(served):
+        _check_remixable(run)
+        _remix(made, control, run, served)
+    elif not ordered:
+        raise ConfigError(
+            f"The `{control}` control would be the config itself, since its mix never changes and nothing "
+            "has `order_by`. Compare it with other settings instead: use --vary or --arm."
+        )
+    return made
+
+
+def _entries(data: Config, run: Run) -> list[tuple[Config, CorpusSettings]]:
+    """Each corpus and stage in the config, with the settings that its class made of it."""
+    opened, arguments = run.curriculum, data["init_args"]
+    entries = [*(arguments.get("corpora") or ()), *arguments.get("stages", [data])]
+    corpora = [each for name, each in opened.corpora.items() if name not in opened.stages]
+    if len(entries) != len(corpora) + len(opened.stages):
+        raise ConfigError(
+            f"{data['class_path']} builds stages or corpora itself, so a control can't change them. List "
+            "them in the config, or write the control yourself and give it with --arm."
+        )
+    return list(zip(entries, [*corpora, *opened.stages.values()], strict=True))
+
+
+def _set(entry: Config, given: CorpusSettings, settings: Config) -> None:
+    """A subclass may fix a setting in its code, where no config reaches."""
+    for key, value in settings.items():
+        if key in entry.get("init_args", ()):
+            entry["init_args"][key] = value
+        elif getattr(given, key) != value:
+            raise ConfigError(
+                f"{given.label}: {entry['class_path']} takes no `{key}`, which a control has to set. Let it "
+                "take that, or write the control yourself and give it with --arm."
+            )
+
+
+def _mix_moves(served: Served) -> bool:
+    """Whether some corpus runs ahead of its overall share by more than rounding, or will be steered to."""
+    tokens = _table(served.stretches, list(served.by_corpus)).cumsum(axis=0)
+    even = tokens.sum(axis=1, keepdims=True) * tokens[-1] / tokens[-1].sum()
+    is_steered = any(stage.settings.max_forgetting is not None for stage in served.stages)
+    return is_steered or bool(abs(tokens - even).max() > served.slack)
+
+
+def _table(stretches: list[dict[str, int]], names: list[str]) -> Floats:
+    return np.array([[each.get(name, 0) for name in names] for each in stretches], np.float64)
+
+
+def _check_remixable(run: Run) -> None:
+    if run.last_step != run.total_steps or run.settings.limit_train_batches != 1.0:
+        raise ConfigError(
+            "The Trainer's `max_steps`, `max_epochs` or `limit_train_batches` cuts the curriculum short, so "
+            "a control can't keep its learning rates. Set the stages' `tokens_per_epoch` instead."
+        )
+    if sliding := [name for name, stage in run.curriculum.stages.items() if stage.stride]:
+        raise ConfigError(
+            "`stride` holds only for a stage's own text, so a control can't mix the "
+            "same windows into other stages. Drop it, or write the control yourself and give it with --arm."
+        ).about(run.curriculum.stages[sliding[0]])
+
+
+def _remix(config: Config, control: Control, run: Run, served: Served) -> None:
+    data, opened = config["data"]["init_args"], run.curriculum
+    for entry, name in zip(data.get("corpora") or (), opened.corpora, strict=False):
+        _set(entry, opened.corpora[name], {"val_seq_len": opened.scoring[name].seq_len, "max_passes": None})
+    sources = []
+    for entry, given in zip(data["stages"], opened.stages.values(), strict=True):
+        if given.has_source:
+            _set(entry, given, {key: getattr(StageSettings, key) for key in given.changed(_OF_A_STAGE)})
+            _set(entry, given, {"epochs": 0, "seq_len": given.lengths[-1], "max_passes": None})
+            sources.append(entry)
+    names, timeline = list(served.by_corpus), _Shares(served, control)
+    stages, start, schedules = list[Config](), 0, _schedules(config)
+    for stage in served.stages:
+        name = stage.settings.name + f"-{control}" * stage.settings.has_source
+        decaying = [each for each in schedules if each.get("decay_stage") == stage.settings.name]
+        for schedule in decaying:
+            schedule["decay_stage"] = name
+        own = [
+            named for each in schedules if stage.settings.name in (named := each.get("stage_schedules") or {})
+        ]
+        for named in own:
+            named[name] = named.pop(stage.settings.name)
+            if named[name].get("decay_stage"):
+                named[name]["decay_stage"] = name
+        keep_whole = bool(decaying or own) or any(each.get("rewarm") for each in schedules)
+        for number, (lengths, tokens) in enumerate(_frames(stage, keep_whole)):
+            total = min(stage.tokens, sum(tokens // length * length for length in lengths))
+            settings = {key: getattr(stage.settings, key) for key in _SHAPE[: None if number == 0 else -2]}
+            settings |= {"seq_len": lengths if len(lengths) > 1 else lengths[0], "tokens_per_epoch": tokens}
+            settings["mix"] = _as_mix(names, timeline.between(start, start + total))
+            settings = {"name": f"{name}-{number + 1}" if number else name, **settings}
+            stages.append({"class_path": "lm_datamodules.StageDataModule", "init_args": settings})
+            start += total
+    data["stages"] = stages + sources
+
+
+def _schedules(config: Config) -> list[Config]:
+    """The settings of the model and the callbacks, which may lay learning rates over a stage."""
+    callbacks = config["trainer"].get("callbacks") or []
+    entries = [config["model"], *(callbacks if isinstance(callbacks, list) else [callbacks])]
+    return [entry.get("init_args") or {} for entry in entries]
+
+
+def _frames(stage: ServedStage, keep_whole: bool) -> Iterator[tuple[list[int], int]]:
+    """The `seq_len` list and the `tokens_per_epoch` of as few stages as give these epochs.
+
+    A stage that is kept whole has rows that fill no step, and are dropped as the config's are.
+    """
+    lengths, most = (
+        [length for length, _ in stage.epochs],
+        max(length * rows for length, rows in stage.epochs),
+    )
+    if all(most // length == rows for length, rows in stage.epochs):
+        yield lengths, most
+    elif len(set(lengths)) == 1:
+        yield lengths[:1], stage.tokens
+    elif keep_whole:
+        yield lengths, most
+    else:
+        yield from (([length], length * rows) for length, rows in stage.epochs)
+
+
+class _Shares:
+    """A control's share of each corpus over the run's tokens: constant between neighbouring `edges`."""
+
+    def __init__(self, served: Served, control: Control) -> None:
+        stretches = served.stretches[::-1] if control == "reversed" else [served.by_corpus]
+        tokens = _table(stretches, list(served.by_corpus))
+        self._edges = np.append(0, tokens.sum(axis=1).cumsum())
+        self._shares = tokens / tokens.sum(axis=1, keepdims=True)
+
+    def between(self, start: int, stop: int) -> Floats:
+        """(values, corpora): a ramp with exactly the tokens of this span.
+
+        Each value is the shares' mean under a triangle that spans its lines. The triangles add up to 1.
+        """
+        knots = np.linspace(start, stop, _LINES + 1)
+        cuts = np.union1d(knots, self._edges[(start < self._edges) & (self._edges < stop)])
+        middles = (cuts[:-1] + cuts[1:]) / 2
+        shares = self._shares[self._edges[1:-1].searchsorted(middles)]
+        weights = np.maximum(1 - abs(middles - knots[:, None]) / (knots[1] - knots[0]), 0) * np.diff(cuts)
+        values: Floats = weights @ shares / weights.sum(axis=1, keepdims=True)
+        return values
+
+
+def _as_mix(names: list[str], values: Floats) -> dict[str, float | list[float]]:
+    # Enough digits for a trillion tokens, and few enough that a constant comes out as one.
+    columns = {
+        name: each.round(12).tolist() for name, each in zip(names, values.T, strict=True) if each.any()
+    }
+    return {name: each[0] if np.ptp(each) < 1e-11 else each for name, each in columns.items()}

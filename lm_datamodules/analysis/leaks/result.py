@@ -1,0 +1,95 @@
+"""What `plan --leaks` finds, and how it prints."""
+
+from dataclasses import dataclass
+
+from lm_datamodules.analysis.leaks.ngrams import RUN_WORDS
+from lm_datamodules.terminal import format_table, one_line
+
+_SET_NAMES = {"val": "validation", "test": "test"}
+
+
+@dataclass(frozen=True)
+class TextPlace:
+    """Token `token` of a split. It is in `document`, which starts at `line` of `file`.
+
+    Those three are None for ready-made tokens.
+    """
+
+    document: int | None
+    file: str | None
+    line: int | None
+    token: int
+
+    def __str__(self) -> str:
+        token = f"token {self.token:,}"
+        return token if self.file is None else f"{self.file}, in the document at line {self.line} ({token})"
+
+
+@dataclass(frozen=True)
+class LeakExample:
+    """The leaked document with the most `runs_found`. `text` starts its longest stretch of them."""
+
+    text: str
+    runs: int
+    runs_found: int
+    held_out: TextPlace
+    trained: TextPlace
+
+
+@dataclass(frozen=True)
+class Leak:
+    """`documents` of the `out_of` in `corpus`'s `split` have over half of their runs in `trained_in`.
+
+    `share` is their ratio. `too_short` of them have no run. `runs` and `runs_found` are over the whole set.
+    """
+
+    corpus: str
+    split: str
+    trained_in: str
+    documents: int
+    out_of: int
+    share: float
+    too_short: int
+    runs: int
+    runs_found: int
+    example: LeakExample | None
+
+    def __str__(self) -> str:
+        return (
+            f"{self.documents:,} of the {self.out_of:,} {_SET_NAMES[self.split]} documents of "
+            f"'{self.corpus}' ({_percent(self.documents, self.out_of)}) have over half of their "
+            f"{RUN_WORDS}-word runs in the training text of '{self.trained_in}'."
+        )
+
+
+def leak_lines(leaks: list[Leak]) -> str:
+    if not leaks:
+        return ""
+    rows = [
+        [
+            f"{each.corpus} ({_SET_NAMES[each.split]})",
+            each.trained_in,
+            *(f"{count:,}" for count in (each.out_of, each.too_short, each.documents)),
+            _percent(each.documents, each.out_of),
+            _percent(each.runs_found, each.runs),
+        ]
+        for each in leaks
+    ]
+    header = ["held out", "trained on", "documents", "too short", "leaked", "share", "runs found"]
+    lines = [
+        format_table([header, *rows], (0, 1)),
+        f"Leaked: over half of its {RUN_WORDS}-word runs are in the training text. Too short: it has no run.",
+    ]
+    for each in leaks:
+        if example := each.example:
+            details = [
+                f"One has {example.runs_found:,} of {example.runs:,}: {example.held_out}",
+                f"Trained on: {example.trained}",
+                f"| {example.text}",
+            ]
+            lines += [f"\nLeak: {each}", *(f"  {one_line(line)}" for line in details)]
+    return "\n".join(lines)
+
+
+def _percent(part: int, whole: int) -> str:
+    return f"{100 * part / whole:.3g}%" if whole else "-"
