@@ -14,7 +14,8 @@ from statistics import mean
 from lightning.pytorch import Trainer, seed_everything
 from lm_models import GPTModule
 
-from lm_datamodules.cli.config import config_parser, load_data
+from lm_datamodules.cli.config import load_data
+from lm_datamodules.config.parser import config_parser
 from lm_datamodules.history import History
 from lm_datamodules.terminal import format_table
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 # Names are imported on first use, so that a worker that only tokenizes never imports torch.
 if TYPE_CHECKING:
+    from lm_datamodules.analysis.compare.experiment import compare
     from lm_datamodules.analysis.inspect.build import inspect
     from lm_datamodules.analysis.plan.build import plan
     from lm_datamodules.analysis.report import report
-    from lm_datamodules.cli.compare import compare
     from lm_datamodules.datamodules.corpus import Corpus
     from lm_datamodules.datamodules.curriculum import CurriculumDataModule
     from lm_datamodules.datamodules.presets import (
@@ -61,7 +61,7 @@ _MODULES = (
     *("errors", "sources", "sources.tokens", "sources.hub", "analysis.report"),
     *("datamodules.corpus", "datamodules.stage", "datamodules.curriculum", "metrics", "datamodules.presets"),
     *("analysis.plan.build", "analysis.inspect.build"),
-    "cli.compare",
+    "analysis.compare.experiment",
 )
 
 

@@ -1,76 +1,39 @@
-"""`compare`: run a config against its controls over several seeds, and say whether it helped.
-
-arms        the configs to run, and their plans
-trials      one arm at one seed: its folder, its config file, what it has done
-training    the processes, and their progress
-experiment  all of it, up to the verdict
-"""
+"""`compare`: run a config against its controls over several seeds, and say whether it helped."""
 
 import os
+import shlex
 import sys
-from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
-from lm_datamodules.analysis.compare.arms import as_option, compare_parser, named_arm, varied
+import yaml
+from jsonargparse import ArgumentParser
+
+from lm_datamodules.analysis.compare.arms import ArmSpec, arm_with_file, varied_arms
 from lm_datamodules.analysis.compare.experiment import Experiment
-from lm_datamodules.analysis.compare.verdict import Control, Verdict
-from lm_datamodules.cli.config import parse
-from lm_datamodules.cli.plan import show
-from lm_datamodules.errors import LMDataError
-
-PathLike = str | os.PathLike[str]
-
-
-def compare(
-    config: PathLike | Sequence[PathLike],
-    *,
-    controls: Sequence[Control] | None = None,
-    vary: Mapping[str, Sequence[object]] | None = None,
-    arms: Mapping[str, PathLike | Mapping[str, object]] | None = None,
-    overrides: Mapping[str, object] | None = None,
-    seeds: int = 3,
-    output: PathLike = "runs/compare",
-    jobs: int = 1,
-    train: bool = True,
-    panels: Sequence[str] | None = None,
-) -> Verdict:
-    """Train what `output` lacks, each run in a process of its own, and compare the arms.
-
-    A run that fails raises nothing: see the result's `failed`.
-
-    Args:
-        config: A YAML file or a shipped config's name, or several that are laid over each other.
-        controls: `mixed`, `reversed` or both. Unset, `mixed`, unless there are other arms.
-        vary: An arm for each value of each key, as in {"model.learning_rate": [1e-3, 3e-3]}.
-        arms: More arms by name: a config in place of the first, or overrides.
-        overrides: For all arms, as in {"trainer.devices": 2}.
-        seeds: Each arm runs with the seeds from 0 up to this.
-        output: The folder for the runs, the verdict and the report.
-        jobs: How many runs train at once.
-        train: If false, only write the runs' configs and collect the finished ones.
-        panels: Some of `report`'s panels and `verdict`, for the figure. Unset, all.
-    """
-    files = [config] if isinstance(config, str | os.PathLike) else config
-    args = [part for file in files for part in ("--config", os.fspath(file))] + _options(overrides or {})
-    others = [
-        arm
-        for key, values in (vary or {}).items()
-        for arm in varied(args, key, [as_option(value) for value in values])
-    ]
-    others += [
-        (name, [*args, *_options(each)]) if isinstance(each, Mapping) else named_arm(args, f"{name}={each}")
-        for name, each in (arms or {}).items()
-    ]
-    return Experiment(args, controls, others, seeds, Path(output)).run(jobs if train else None, panels)
+from lm_datamodules.analysis.compare.verdict import CONTROLS
+from lm_datamodules.analysis.report.tables import PANELS
+from lm_datamodules.cli.config import parse, split_arguments
+from lm_datamodules.cli.plan import planning_parser, show
+from lm_datamodules.config.layers import Layer
+from lm_datamodules.config.loading import load_config
+from lm_datamodules.config.run import run_parser
+from lm_datamodules.errors import LMDataError, prefixing
+from lm_datamodules.files.names import redact
 
 
 def main(args: list[str]) -> None:
-    options = parse(compare_parser(), args)
+    parser = _parser()
+    options = parse(parser, args)
+    layers = split_arguments(parser, args)[0]
     with redirect_stdout(sys.stderr):  # A user's source may print.
-        others = [arm for each in options.vary or () for arm in varied(args, *each.partition("=")[::2])]
-        others += [named_arm(args, each) for each in options.arm or ()]
-        experiment = Experiment(args, options.controls, others, options.seeds, Path(options.output))
+        others: list[ArmSpec] = []
+        for given in options.vary or ():
+            keys, _, values = given.partition("=")
+            others += varied_arms(layers, keys, _split_values(values))
+        others += [_named_arm(layers, given) for given in options.arm or ()]
+        experiment = Experiment(layers, options.controls, others, options.seeds, Path(options.output))
         verdict = experiment.run(options.jobs if options.train else None, options.panels)
     show(verdict.to_json() if options.json else str(verdict))
     if verdict.page and not options.json:
@@ -79,5 +42,40 @@ def main(args: list[str]) -> None:
         raise LMDataError(f"{len(verdict.failed)} run(s) failed. Mend the cause, and run the command again.")
 
 
-def _options(overrides: Mapping[str, object]) -> list[str]:
-    return [part for key, value in overrides.items() for part in (f"--{key}", as_option(value))]
+def _parser() -> ArgumentParser:
+    parser = planning_parser("compare")
+    parser.epilog = None
+    add = parser.add_argument
+    add("--controls", nargs="*", choices=CONTROLS, help="Unset, mixed, unless there are other arms.")
+    add("--vary", action="append", metavar="KEY=A,B", help="An arm for each value of any override.")
+    add("--arm", action="append", metavar="NAME=FILE", help="An arm with this for its first config.")
+    add("--seeds", type=int, default=3, help="Runs of each arm.")
+    add("--output", type=str, default="runs/compare", help="The folder for the runs and the verdict.")
+    add("--jobs", type=int, default=1, help="Runs that train at once.")
+    add("--train", type=bool, default=True, help="If false, only write the configs and collect.")
+    add("--panels", metavar="A,B", help=f"The figure's: some of {', '.join(PANELS)}. Unset, all.")
+    return parser
+
+
+def _split_values(values: str) -> list[str]:
+    """At the commas outside brackets and quotes, so that a value may be a ramp or a mix."""
+    text = f"[{values}]"
+    try:
+        listed: Any = yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError:
+        return [value.strip() for value in values.split(",")]  # A glob such as *.txt isn't YAML.
+    return [text[item.start_mark.index : item.end_mark.index] for item in listed.value]
+
+
+def _named_arm(layers: list[Layer], given: str) -> ArmSpec:
+    """`FILE` or `NAME=FILE` stands in for the first config, and `NAME=OPTIONS` come after all others."""
+    name, _, rest = ("", "", given) if "=" not in given or os.path.exists(given) else given.partition("=")
+    if not rest.lstrip().startswith("-"):
+        return arm_with_file(layers, name, rest)
+    name = name or redact(rest)
+    parser = run_parser("compare")
+    further, mistaken = split_arguments(parser, shlex.split(rest))
+    if mistaken:
+        with prefixing(f"Arm '{name}'"):
+            load_config(parser, [*layers, *further], options=mistaken)  # It says what is wrong with them.
+    return ArmSpec(name, [*layers, *further])

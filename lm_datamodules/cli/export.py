@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from lm_datamodules.cli import COMMANDS
-from lm_datamodules.cli.config import config_parser, load_data
+from lm_datamodules.cli.config import load_data
+from lm_datamodules.config.parser import config_parser
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.files.names import is_url
 from lm_datamodules.terminal import format_table

@@ -4,11 +4,11 @@ import sys
 from contextlib import redirect_stdout
 
 from lm_datamodules.analysis.inspect.build import inspect_step
-from lm_datamodules.cli.plan import follow_checkpoint, load_run, run_parser, show
+from lm_datamodules.cli.plan import follow_checkpoint, load_run, planning_parser, show
 
 
 def main(args: list[str]) -> None:
-    parser = run_parser("inspect")
+    parser = planning_parser("inspect")
     parser.add_argument(
         "--step", type=int, required=True, help="From 0, as in the `step` column of the logged training loss."
     )

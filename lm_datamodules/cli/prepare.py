@@ -5,7 +5,8 @@ from concurrent.futures import CancelledError, Executor
 from contextlib import contextmanager
 
 from lm_datamodules.cli import COMMANDS
-from lm_datamodules.cli.config import config_parser, load_data
+from lm_datamodules.cli.config import load_data
+from lm_datamodules.config.parser import config_parser
 from lm_datamodules.errors import ConfigError, StoreError, import_extra
 from lm_datamodules.files.names import redact
 from lm_datamodules.terminal import format_table

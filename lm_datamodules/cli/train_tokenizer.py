@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lm_datamodules.cli import COMMANDS
-from lm_datamodules.cli.config import config_parser, load_data
+from lm_datamodules.cli.config import load_data
+from lm_datamodules.config.parser import config_parser
 from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.errors import naming, printable
 from lm_datamodules.store.corpus import CorpusSupplies

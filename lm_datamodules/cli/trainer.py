@@ -13,8 +13,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
-from lm_datamodules.cli.config import add_model_and_data, add_run_options, dump_yaml, parse
+from lm_datamodules.cli.config import parse
 from lm_datamodules.config.building import REFUSALS, naming_constructors, refused
+from lm_datamodules.config.loading import Subcommand
+from lm_datamodules.config.parser import add_model_and_data, add_run_options, dump_yaml
 from lm_datamodules.config.places import ConfigPlace
 from lm_datamodules.config.secrets import without_secrets
 from lm_datamodules.datamodules.base import BaseDataModule
@@ -63,7 +65,7 @@ class _CLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         assert isinstance(args, list)
-        self.config = parse(parser, args, self._parser(args[0]))
+        self.config = parse(parser, args[1:], Subcommand(args[0], self._parser(args[0])))
 
     def instantiate_classes(self) -> None:
         with naming_constructors(self.config[self.subcommand]):

@@ -6,10 +6,9 @@ the parser's order instead. It runs only after a refusal, so it never decides wh
 
 import inspect
 from argparse import Action
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -18,6 +17,7 @@ import yaml
 from jsonargparse import ArgumentParser, get_loader
 
 from lm_datamodules.config import schema
+from lm_datamodules.config.layers import Layer, Override, files_in
 from lm_datamodules.config.places import ConfigPlace, read_config
 from lm_datamodules.errors import ConfigError, did_you_mean, nearest
 from lm_datamodules.files.names import nearest_file, redact
@@ -28,16 +28,24 @@ _LONGEST_REFUSAL = 350
 
 
 def explain(
-    refusal: Exception, parser: ArgumentParser, args: Sequence[str], later: Iterable[tuple[str, Any]] = ()
+    refusal: Exception,
+    parser: ArgumentParser,
+    layers: Sequence[Layer],
+    options: Sequence[str],
+    later: Iterable[tuple[str, Any]] = (),
 ) -> ConfigError | None:
-    """The first mistake in `args`, or else in `later`: pairs of an option and the config that it made."""
+    """The first mistake in the layers, in the command's own options, or in `later`.
+
+    `later` holds pairs of an option and the config that it made.
+    """
     walk = _ConfigWalk(parser)
     try:
-        walk.arguments(args)
+        if walk.layers(layers):
+            walk.options(options)
         for option, config in later:
             walk.settings(config, walk.top, ConfigPlace(option))
         if "required" in str(refusal):
-            walk.check_complete(_config_files(args))
+            walk.check_complete(files_in(layers))
     except ConfigError as mistake:
         return mistake
     except ValueError:
@@ -45,19 +53,14 @@ def explain(
     return None
 
 
-def shortened(refusal: Exception, args: Sequence[str]) -> ConfigError:
+def shortened(refusal: Exception, files: Sequence[str]) -> ConfigError:
     """The parser's own words, for a mistake that `explain` can't find."""
     noise = ("Does not validate", "Subtypes:", "Errors:", "Given value", "- Expected a <class 'NoneType")
     lines = [line.strip() for line in str(refusal).splitlines()]
     text = redact(" ".join(line for line in lines if not line.startswith(noise)))
     if len(text) > _LONGEST_REFUSAL:
         text = f"{text[: _LONGEST_REFUSAL // 2]} ... {text[-_LONGEST_REFUSAL // 2 :]}"
-    files = _config_files(args)
     return ConfigError(one_line(f"{text} (with {', '.join(files)})" if files else text))
-
-
-def _config_files(args: Sequence[str]) -> list[str]:
-    return [file for option, file in pairwise(args) if option in ("-c", "--config")]
 
 
 def no_such_setting(place: ConfigPlace, known: Iterable[str], class_path: str | None = None) -> ConfigError:
@@ -95,7 +98,23 @@ class _ConfigWalk:
         self._objects: dict[tuple[Any, ...], _ConfigObject] = {}
         self._lengths: dict[tuple[Any, ...], int] = {}
 
-    def arguments(self, args: Sequence[str]) -> None:
+    def layers(self, layers: Sequence[Layer]) -> bool:
+        """Whether it got through them all. It stops at a pipe, which can't be read again."""
+        for layer in layers:
+            if isinstance(layer, Override):
+                self._option(self._whole_option(layer.option), layer.text)
+            elif isinstance(layer, Mapping):
+                self.settings(dict(layer), self.top, ConfigPlace())
+            elif Path(layer).is_file():
+                config, place = read_config(Path(layer), ConfigPlace(str(layer)))
+                if not isinstance(config, dict):
+                    raise place.error("a config must hold settings, such as `data:` and `trainer:`.")
+                self.settings(config, self.top, place)
+            else:
+                return False
+        return True
+
+    def options(self, args: Sequence[str]) -> None:
         remaining = iter(args)
         for arg in remaining:
             name, equals, text = arg.partition("=")
@@ -107,16 +126,12 @@ class _ConfigWalk:
                 return
             if not equals and (text := next(remaining, "--")).startswith("--"):
                 raise ConfigError(f"{one_line(option)} needs a value.")
-            if action is not None and action.dest == "config":
-                if not Path(text).is_file():
-                    return  # A pipe can't be read again.
-                config, place = read_config(Path(text), ConfigPlace(text))
-                if not isinstance(config, dict):
-                    raise place.error("a config must hold settings, such as `data:` and `trainer:`.")
-                self.settings(config, self.top, place)
-            else:
-                key = option[2:] if action is None or option.endswith("+") else action.dest
-                self.settings({key: text}, self.top, ConfigPlace(option))
+            self._option(option, text)
+
+    def _option(self, option: str, text: str) -> None:
+        action = self._options.get(option)
+        key = option[2:] if action is None or option.endswith("+") else action.dest
+        self.settings({key: text}, self.top, ConfigPlace(option))
 
     def _whole_option(self, name: str) -> str:
         if not name.startswith("-"):

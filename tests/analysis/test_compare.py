@@ -14,7 +14,8 @@ from matplotlib.image import imread
 from lm_datamodules import compare
 from lm_datamodules.analysis.compare.verdict import MEAN, Contrast, t_quantile
 from lm_datamodules.cli import main
-from lm_datamodules.cli.config import config_parser, load_data
+from lm_datamodules.cli.config import load_data
+from lm_datamodules.config.parser import config_parser
 from lm_datamodules.errors import ConfigError
 from tests.store.helpers import shard_stamps, wait_until
 from tests.support.training import write_corpora

@@ -25,7 +25,8 @@ from lm_datamodules import (
     TinyStoriesDataModule,
     WikiTextDataModule,
 )
-from lm_datamodules.cli.config import config_parser, load_data
+from lm_datamodules.cli.config import load_data
+from lm_datamodules.config.parser import config_parser
 from lm_datamodules.sources.hub import client as hub_client
 from lm_datamodules.sources.hub import pieces as hub_pieces
 from tests.support import hub_corpora

@@ -10,7 +10,8 @@ import torch
 from lm_models import GPTModule
 
 from lm_datamodules.cli import main
-from lm_datamodules.cli.config import config_parser, load_data
+from lm_datamodules.cli.config import load_data
+from lm_datamodules.config.parser import config_parser
 from lm_datamodules.sampling.permutation import shuffle_key, shuffled
 from tests.support.training import Recorder, trainer
 

@@ -9,7 +9,8 @@ import pytest
 from lm_models import GPTModule
 
 from lm_datamodules.cli import main
-from lm_datamodules.cli.config import config_parser, load_data
+from lm_datamodules.cli.config import load_data
+from lm_datamodules.config.parser import config_parser
 from tests.migrations.cases import FIXTURE, digest
 from tests.support.data import ready
 from tests.support.training import Recorder, trainer

@@ -11,7 +11,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lm_models import GPTModule
 
 from lm_datamodules import FileSource, inspect
-from lm_datamodules.cli.config import config_parser, load_data
+from lm_datamodules.cli.config import load_data
+from lm_datamodules.config.parser import config_parser
 from lm_datamodules.errors import FormatError, StoreError
 from lm_datamodules.sources.records import DocumentReader
 from tests.store.helpers import build, ids, shard_stamps

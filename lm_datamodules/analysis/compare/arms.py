@@ -1,63 +1,54 @@
 """The configs that an experiment runs, each with its data opened and its run planned."""
 
-import os
-import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import yaml
-from jsonargparse import ArgumentParser, get_loader
+from jsonargparse import get_loader
 
 from lm_datamodules.analysis.compare.controls import Config, control_of
 from lm_datamodules.analysis.compare.fairness import planned_differences, set_differences
 from lm_datamodules.analysis.compare.served import Served
 from lm_datamodules.analysis.compare.verdict import CONTROLS, Control
 from lm_datamodules.analysis.plan.run import open_run
-from lm_datamodules.analysis.report.tables import PANELS
 from lm_datamodules.batches.run import Run
 from lm_datamodules.batches.sets import validation_sets
-from lm_datamodules.cli.config import dump_yaml
-from lm_datamodules.cli.plan import load_run, run_parser
+from lm_datamodules.config.layers import Layer, Override, PathLike, as_text, files_in, is_file, layers_of
+from lm_datamodules.config.loading import build_data, load_config
+from lm_datamodules.config.run import run_parser, run_settings
 from lm_datamodules.errors import ConfigError, prefixing
 from lm_datamodules.files.memo import digest
 from lm_datamodules.files.names import redact
 
-# An arm's name, and the arguments of its `fit`.
-Asked = tuple[str, list[str]]
-_OF_FIT = ("seed_everything", "trainer", "model", "data")
-_RUN_OPTIONS = ("weights_only", "init_from", "checkpoint_minutes", "stage_checkpoints")
+_SECTIONS = ("seed_everything", "trainer", "model", "data")
+_HIDDEN_OPTIONS = ("weights_only", "init_from", "checkpoint_minutes", "stage_checkpoints")
 
 
-def compare_parser() -> ArgumentParser:
-    parser = run_parser("compare")
-    parser.epilog = None
-    add = parser.add_argument
-    add("--controls", nargs="*", choices=CONTROLS, help="Unset, mixed, unless there are other arms.")
-    add("--vary", action="append", metavar="KEY=A,B", help="An arm for each value of any override.")
-    add("--arm", action="append", metavar="NAME=FILE", help="An arm with this for its first config.")
-    add("--seeds", type=int, default=3, help="Runs of each arm.")
-    add("--output", type=str, default="runs/compare", help="The folder for the runs and the verdict.")
-    add("--jobs", type=int, default=1, help="Runs that train at once.")
-    add("--train", type=bool, default=True, help="If false, only write the configs and collect.")
-    add("--panels", metavar="A,B", help=f"The figure's: some of {', '.join(PANELS)}. Unset, all.")
-    return parser
+class ArmSpec(NamedTuple):
+    """An arm as it was asked for, before its config is loaded."""
+
+    name: str
+    layers: Sequence[Layer]
 
 
 @dataclass(frozen=True)
 class Arm:
+    """`config` is whole, in plain values. `run` is its plan, and `served` what that trains on."""
+
     name: str
     config: Config
     run: Run
     served: Served
 
     @classmethod
-    def of(cls, name: str, args: list[str]) -> "Arm":
+    def load(cls, name: str, layers: Sequence[Layer]) -> "Arm":
         """It tokenizes what the cache lacks, so that no run has to."""
-        parser = compare_parser()
-        data, settings, parsed = load_run(parser, args)
+        parser = run_parser("compare")
+        parsed = load_config(parser, layers)
+        data = build_data(parsed)
+        settings = run_settings(parsed, data.num_epochs)
         if parsed.ckpt_path is not None:
             raise ConfigError(
                 "each run resumes by itself, so drop `ckpt_path`. For weights, use `init_from`."
@@ -70,9 +61,9 @@ class Arm:
                 "nothing is validated, so there is nothing to compare. Give it a validation set."
             )
         whole = get_loader("yaml")(parser.dump(parsed, skip_none=False))
-        config = {key: whole[key] for key in _OF_FIT if whole.get(key) is not None}
+        config = {key: whole[key] for key in _SECTIONS if whole.get(key) is not None}
         # The parser's dump leaves out the options that its help hides.
-        config |= {key: parsed[key] for key in _RUN_OPTIONS if parsed[key] != parser.get_default(key)}
+        config |= {key: parsed[key] for key in _HIDDEN_OPTIONS if parsed[key] != parser.get_default(key)}
         if "seed" not in config["data"].get("init_args", ()):
             raise ConfigError(f"{config['data']['class_path']} takes no `seed`, which each run sets. Add it.")
         return cls(name, config, run, Served.planned(run))
@@ -84,16 +75,16 @@ class Arm:
     @cached_property
     def contents(self) -> dict[str, str]:
         """A hash of each corpus's tokens, which may change under a config that doesn't."""
-        splits = self.run.curriculum.splits
         return {
-            name: digest([each[of].identity for of in ("train", "val") if of in each])
-            for name, each in splits.items()
+            name: digest([splits[split].identity for split in ("train", "val") if split in splits])
+            for name, splits in self.run.curriculum.splits.items()
         }
 
     @cached_property
     def samples(self) -> dict[str, tuple[str, int]]:
         """The sets that are scored only in part, each with what tells that part from another."""
-        opened, found = self.run.curriculum, {}
+        opened = self.run.curriculum
+        found = {}
         limit = self.config["trainer"].get("limit_val_batches")
         for name, identity in validation_sets(opened).items():
             batching = opened.evaluation_batches(name, "val", self.run.settings).batching
@@ -109,17 +100,18 @@ class Arm:
         mine, theirs = self.samples, other.samples
         return [name for name in mine | theirs if mine.get(name) != theirs.get(name)]
 
-    def control(self, control: Control, served: Served, devices: list[str]) -> "Arm":
-        """With the tokens of `served`. It raises unless the control's own plan has them too."""
+    def control(self, control: Control, served: Served) -> "Arm":
+        """This arm's control, which trains on the tokens of `served`. It raises if its plan differs."""
         config = control_of(self.config, control, self.run, served)
+        devices = self.run.settings.processes // self.config["trainer"]["num_nodes"]
         with prefixing(f"The `{control}` control"):
-            made = Arm.of(control, ["--config", dump_yaml(config), *devices])
-            sets = (validation_sets(each.run.curriculum) for each in (self, made))
+            made = Arm.load(control, layers_of(config, {"devices": devices}))
+            sets = (validation_sets(arm.run.curriculum) for arm in (self, made))
             if differences := [*planned_differences(served, made.served), *set_differences(*sets)]:
                 remedy = "Write the control yourself, and give it with --arm."
                 if any(
-                    each.order_by and each.packing != "concat"
-                    for each in self.run.curriculum.corpora.values()
+                    corpus.order_by and corpus.packing != "concat"
+                    for corpus in self.run.curriculum.corpora.values()
                 ):
                     remedy = "An order packs into other rows, so set the stages' `tokens_per_epoch`."
                 raise ConfigError(f"it would differ from the config in {', '.join(differences)}. {remedy}")
@@ -131,56 +123,33 @@ class Arm:
         return made
 
 
-def first_config(args: list[str]) -> tuple[int | None, str]:
-    """The place of the argument that names it, and the name that it gives its arm."""
-    for place, arg in enumerate(args):
-        if arg.startswith("--config="):
-            return place, Path(arg.partition("=")[2]).stem
-        if place and args[place - 1] in ("-c", "--config"):
-            return place, Path(arg).stem
-    return None, "config"
+def base_name(layers: Sequence[Layer]) -> str:
+    """The config's own arm is named after its first file, unless a control has that name."""
+    files = files_in(layers)
+    name = Path(files[0]).stem if files else "config"
+    return "config" if name in CONTROLS else name
 
 
-def varied(args: list[str], keys: str, values: str | list[str]) -> Iterator[Asked]:
-    """`keys` may list several, which each value sets together."""
+def varied_arms(layers: Sequence[Layer], keys: str, values: Sequence[object]) -> Iterator[ArmSpec]:
+    """An arm for each value. `keys` may list several with commas, which each value sets together."""
     listed = [key.strip().lstrip("-") for key in keys.split(",")]
-    values = _split(values) if isinstance(values, str) else values
     if not values or not all(listed):
         raise ConfigError(f"Can't vary {keys!r}. Write KEY=A,B, as in --vary model.learning_rate=1e-3,3e-3.")
     if seeded := {"data.seed", "data.init_args.seed", "seed_everything"}.intersection(listed):
         raise ConfigError(f"Can't vary `{seeded.pop()}`, which each run sets to its own seed. Use --seeds.")
     short = [key.removeprefix("data.stages.").removeprefix("data.corpora.") for key in listed]
     label = short[0].removeprefix("model.") if len(short) == 1 else short[0].rpartition(".")[2]
-    for value in values:
-        yield (
-            f"{label}={redact(value, value)}",
-            [*args, *(part for key in listed for part in (f"--{key}", value))],
-        )
+    for text in map(as_text, values):
+        further = [text if key == "config" else Override(key, text) for key in listed]
+        yield ArmSpec(f"{label}={redact(text, text)}", [*layers, *further])
 
 
-def _split(values: str) -> list[str]:
-    """At the commas outside brackets and quotes, so that a value may be a ramp or a mix."""
-    text = f"[{values}]"
-    try:
-        listed: Any = yaml.compose(text, yaml.SafeLoader)
-    except yaml.YAMLError:
-        return [value.strip() for value in values.split(",")]  # A glob such as *.txt isn't YAML.
-    return [text[item.start_mark.index : item.end_mark.index] for item in listed.value]
-
-
-def named_arm(args: list[str], given: str) -> Asked:
-    """`FILE` or `NAME=FILE` stands in for the first config, and `NAME=OPTIONS` come after all others."""
-    name, _, rest = ("", "", given) if "=" not in given or os.path.exists(given) else given.partition("=")
-    if rest.lstrip().startswith("-"):
-        return name or redact(rest), [*args, *shlex.split(rest)]
-    place, _ = first_config(args)
-    if place is None:
-        return name or Path(rest).stem, ["--config", rest, *args]
-    option = "--config=" * args[place].startswith("--config=")
-    return name or Path(rest).stem, [*args[:place], option + rest, *args[place + 1 :]]
-
-
-def as_option(value: object) -> str:
-    if isinstance(value, str | os.PathLike):
-        return os.fspath(value)
-    return yaml.safe_dump(value, default_flow_style=True, width=2**30).removesuffix("...\n").strip()
+def arm_with_file(layers: Sequence[Layer], name: str, file: PathLike) -> ArmSpec:
+    """An arm with `file` in place of the first config file. Without a `name`, it takes the file's."""
+    replaced = list(layers)
+    first = next((index for index, layer in enumerate(layers) if is_file(layer)), None)
+    if first is None:
+        replaced.insert(0, file)
+    else:
+        replaced[first] = file
+    return ArmSpec(name or Path(file).stem, replaced)

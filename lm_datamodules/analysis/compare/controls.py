@@ -66,9 +66,9 @@ def _set(entry: Config, given: CorpusSettings, settings: Config) -> None:
             entry["init_args"][key] = value
         elif getattr(given, key) != value:
             raise ConfigError(
-                f"{given.label}: {entry['class_path']} takes no `{key}`, which a control has to set. Let it "
-                "take that, or write the control yourself and give it with --arm."
-            )
+                f"{entry['class_path']} takes no `{key}`, which a control has to set. Let it take that, or "
+                "write the control yourself and give it with --arm."
+            ).about(given)
 
 
 def _mix_moves(served: Served) -> bool:

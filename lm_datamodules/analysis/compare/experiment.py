@@ -3,24 +3,25 @@
 import logging
 import statistics
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lm_datamodules.analysis.compare.arms import Arm, Asked, first_config
+from lm_datamodules.analysis.compare.arms import Arm, ArmSpec, arm_with_file, base_name, varied_arms
 from lm_datamodules.analysis.compare.fairness import (
     changed_its_length,
     padding_shares,
     recorded_differences,
 )
-from lm_datamodules.analysis.compare.training import train
+from lm_datamodules.analysis.compare.training import train_trials
 from lm_datamodules.analysis.compare.trials import TrialFolder, folder_name
 from lm_datamodules.analysis.compare.verdict import CONTROLS, MEAN, Contrast, Control, Verdict
 from lm_datamodules.analysis.report.page import chosen_panels, write_report
 from lm_datamodules.analysis.report.runs import Group, comparison_of
+from lm_datamodules.config.layers import Layer, PathLike, layers_of
 from lm_datamodules.errors import ConfigError, LMDataWarning, list_some, prefixing
 from lm_datamodules.files.names import is_url
 from lm_datamodules.files.writing import atomic_write
@@ -28,44 +29,81 @@ from lm_datamodules.history import History
 from lm_datamodules.terminal import one_line
 from lm_datamodules.values import check_choice, check_count
 
-VERDICT_FILE, REPORT_FILE = "verdict.json", "report.html"
+VERDICT_FILE = "verdict.json"
+REPORT_FILE = "report.html"
+
+
+def compare(
+    config: PathLike | Sequence[PathLike],
+    *,
+    controls: Sequence[Control] | None = None,
+    vary: Mapping[str, Sequence[object]] | None = None,
+    arms: Mapping[str, PathLike | Mapping[str, object]] | None = None,
+    overrides: Mapping[str, object] | None = None,
+    seeds: int = 3,
+    output: PathLike = "runs/compare",
+    jobs: int = 1,
+    train: bool = True,
+    panels: Sequence[str] | None = None,
+) -> Verdict:
+    """Train what `output` lacks, each run in a process of its own, and compare the arms.
+
+    A run that fails raises nothing: see the result's `failed`.
+
+    Args:
+        config: A YAML file or a shipped config's name, or several that are laid over each other.
+        controls: `mixed`, `reversed` or both. Unset, `mixed`, unless there are other arms.
+        vary: An arm for each value of each key, as in {"model.learning_rate": [1e-3, 3e-3]}.
+        arms: More arms by name: a config in place of the first, or overrides.
+        overrides: For all arms, as in {"trainer.devices": 2}.
+        seeds: Each arm runs with the seeds from 0 up to this.
+        output: The folder for the runs, the verdict and the report.
+        jobs: How many runs train at once.
+        train: If false, only write the runs' configs and collect the finished ones.
+        panels: Some of `report`'s panels and `verdict`, for the figure. Unset, all.
+    """
+    layers = layers_of(config, overrides)
+    others = [arm for keys, values in (vary or {}).items() for arm in varied_arms(layers, keys, values)]
+    for name, change in (arms or {}).items():
+        if isinstance(change, Mapping):
+            others.append(ArmSpec(name, layers_of(layers, change)))
+        else:
+            others.append(arm_with_file(layers, name, change))
+    return Experiment(layers, controls, others, seeds, Path(output)).run(jobs if train else None, panels)
 
 
 class Experiment:
-    """`trials` holds each arm's, by seed: first the config's, then its controls', then the other arms'."""
+    """`trials` maps each arm to its runs, by seed: the config first, then its controls, then the rest."""
 
     def __init__(
         self,
-        args: list[str],
+        layers: Sequence[Layer],
         controls: Sequence[Control] | None,
-        others: list[Asked],
+        others: Sequence[ArmSpec],
         seeds: int,
         output: Path,
     ) -> None:
         check_count("seeds", seeds)
+        if controls is None:
+            controls = [] if others else ["mixed"]
         given: Any = [controls] if isinstance(controls, str) else controls
-        self.controls: list[Control] = list(
-            dict.fromkeys(["mixed"] * (not others) if given is None else given)
-        )
+        self.controls: list[Control] = list(dict.fromkeys(given))
         for control in self.controls:
             check_choice("controls", control, CONTROLS)
         if is_url(str(output).replace(":/", "://", 1)):
             raise ConfigError("--output must be a local folder, since the runs write their histories there.")
-        self._seeds, self._output, self._notes = seeds, output.expanduser(), list[str]()
-        name = first_config(args)[1]
-        with _saying_things_once():
-            self._base = base = Arm.of("config" if name in CONTROLS else name, args)
-            self._devices = [
-                "--devices",
-                str(base.run.settings.processes // base.config["trainer"]["num_nodes"]),
-            ]
-            arms = [base, *(base.control(each, base.served, self._devices) for each in self.controls)]
-            for name, own in others:
+        self._seeds = seeds
+        self._output = output.expanduser()
+        self._notes: list[str] = []
+        with _logging_once():
+            self._base = base = Arm.load(base_name(layers), layers)
+            arms = [base, *(base.control(control, base.served) for control in self.controls)]
+            for name, its_layers in others:
                 with prefixing(f"Arm '{name}'"):
-                    arm = Arm.of(name, own)
-                if same := next((each for each in arms if each.config == arm.config), None):
+                    arm = Arm.load(name, its_layers)
+                if same := next((earlier for earlier in arms if earlier.config == arm.config), None):
                     self._notes.append(f"'{name}' is the same as '{same.name}', and is run once.")
-                elif folder_name(name) in ("", *(folder_name(each.name) for each in arms)):
+                elif folder_name(name) in ("", *(folder_name(earlier.name) for earlier in arms)):
                     raise ConfigError(f"Arm '{name}' needs a name of its own. Give it as --arm NAME=...")
                 else:
                     arms.append(arm)
@@ -86,7 +124,7 @@ class Experiment:
         self._match_controls(writing=True)
         by_seed = [trial for seed in zip(*self.trials.values(), strict=True) for trial in seed]
         if jobs is not None:
-            train(by_seed, jobs, self._match_controls)
+            train_trials(by_seed, jobs, self._match_controls)
         contrasts = list(self._contrasts())
         runs = [trial.outcome() for trial in by_seed]
         verdict = Verdict(
@@ -119,14 +157,15 @@ class Experiment:
             own = self.trials[base.name][seed]
             run = own.recorded()
             is_steered = bool(run and run.history.decisions)
-            self._matched |= {seed} if own.state == "finished" else set()
+            if own.state == "finished":
+                self._matched.add(seed)
             for control in self.controls:
                 trial = self.trials[control][seed]
                 was_waiting = trial.is_waiting
                 trial.is_waiting = seed not in self._matched and (is_steered or base.steers_itself)
                 if run and is_steered and not trial.is_waiting:
-                    with _saying_things_once():
-                        trial.arm = base.control(control, base.served.as_steered(run.history), self._devices)
+                    with _logging_once():
+                        trial.arm = base.control(control, base.served.as_steered(run.history))
                     self._notes.append(_steered_note(base.name, run.history))
                 if not trial.is_waiting and (writing or was_waiting or is_steered):
                     trial.write_config()
@@ -152,8 +191,9 @@ class Experiment:
         differences: dict[str, str] = {}  # One example of each kind.
         for (mine, theirs), both in zip(pairs, histories, strict=True):
             found = list(recorded_differences(*both, 2 * theirs.arm.served.slack))
-            found += ["initial weights"] * (mine.initial_weights != theirs.initial_weights)
-            differences |= {each.partition(" (")[0]: each for each in found}
+            if mine.initial_weights != theirs.initial_weights:
+                found.append("initial weights")
+            differences |= {difference.partition(" (")[0]: difference for difference in found}
         if differences:
             self._notes.append(f"'{name}' and '{reference}' differ in {', '.join(differences.values())}.")
             if name in (self._base.name, *self.controls) and reference in self.controls:
@@ -161,19 +201,18 @@ class Experiment:
                 return
         every = [history for both in histories for history in both]
         scores = [[history.validations[-1].sets for history in both] for both in histories]
-        sets, common = list(dict.fromkeys(each for both in scores for one in both for each in one)), []
-        sampled = pairs[0][0].arm.other_samples(pairs[0][1].arm)
-        for each in sets:
-            texts = {history.sets.get(each, {}).get("text") for history in every}
-            if (
-                len(texts) == 1
-                and each not in sampled
-                and all(each in one for both in scores for one in both)
-            ):
-                common.append([(mine[each]["bpb"], theirs[each]["bpb"]) for mine, theirs in scores])
-                yield Contrast.of(name, reference, each, common[-1])
+        final_scores = [by_set for both in scores for by_set in both]
+        sets = list(dict.fromkeys(set_name for by_set in final_scores for set_name in by_set))
+        sampled = self.trials[name][0].arm.other_samples(self.trials[reference][0].arm)
+        common = []
+        for set_name in sets:
+            texts = {history.sets.get(set_name, {}).get("text") for history in every}
+            is_scored = all(set_name in by_set for by_set in final_scores)
+            if len(texts) == 1 and is_scored and set_name not in sampled:
+                common.append([(mine[set_name]["bpb"], theirs[set_name]["bpb"]) for mine, theirs in scores])
+                yield Contrast.of(name, reference, set_name, common[-1])
             else:
-                yield Contrast(name, reference, each, "no verdict", reason="not the same set")
+                yield Contrast(name, reference, set_name, "no verdict", reason="not the same set")
         if len(common) < len(sets):
             yield Contrast(name, reference, MEAN, "no verdict", reason="not the same sets")
         elif len(sets) > 1:
@@ -203,7 +242,7 @@ class Experiment:
                     )
 
     def _with_report(self, verdict: Verdict, panels: Sequence[str]) -> Verdict:
-        recorded = {name: [trial.recorded() for trial in each] for name, each in self.trials.items()}
+        recorded = {name: [trial.recorded() for trial in trials] for name, trials in self.trials.items()}
         groups = [
             Group(name, list(filter(None, runs)), known_seeds=True)
             for name, runs in recorded.items()
@@ -234,9 +273,10 @@ def _steered_note(name: str, history: History) -> str:
 
 
 @contextmanager
-def _saying_things_once() -> Iterator[None]:
-    """Arms share most of their data, and so most of what there is to say about it."""
-    logger, said = logging.getLogger("lm_datamodules"), set()
+def _logging_once() -> Iterator[None]:
+    """Drop repeated log messages: arms share most of their data, and would each say the same of it."""
+    logger = logging.getLogger("lm_datamodules")
+    said = set()
 
     def is_new(record: logging.LogRecord) -> bool:
         known = record.getMessage() in said

@@ -12,30 +12,30 @@ from tqdm import tqdm
 from lm_datamodules.analysis.compare.trials import CONFIG_FILE, LOG_FILE, TrialFolder
 from lm_datamodules.terminal import one_line
 
-_SECONDS_BETWEEN_LOOKS = 1
+_POLL_SECONDS = 1
 _UNSCORED = (
     "it ended without a validation at its last step. The model must log through `CurriculumMetrics`, and "
     "nothing but the curriculum may stop it"
 )
 
 
-def train(trials: list[TrialFolder], jobs: int, after_each: Callable[[], None]) -> None:
+def train_trials(trials: list[TrialFolder], jobs: int, after_each: Callable[[], None]) -> None:
     """Seed by seed, so that whole pairs come first. `after_each` may end a control's wait."""
-    todo = [each for each in trials if each.state not in ("finished", "running")]
+    todo = [trial for trial in trials if trial.state not in ("finished", "running")]
     if not todo:
         return
     running: dict[subprocess.Popen[bytes], TrialFolder] = {}
-    progress = _Meter(todo)
+    progress = _Progress(todo)
     try:
-        while (ready := next((each for each in todo if not each.is_waiting), None)) or running:
+        while (ready := next((trial for trial in todo if not trial.is_waiting), None)) or running:
             if ready and len(running) < jobs:
                 todo.remove(ready)
                 if ready.state not in ("finished", "running"):
                     running[_start(ready, jobs)] = ready
                 continue
             with suppress(subprocess.TimeoutExpired):
-                next(iter(running)).wait(_SECONDS_BETWEEN_LOOKS)
-            for process in [each for each in running if each.poll() is not None]:
+                next(iter(running)).wait(_POLL_SECONDS)
+            for process in [process for process in running if process.poll() is not None]:
                 trial = running.pop(process)
                 if trial.state != "finished":
                     trial.problem = _problem(trial, process.returncode)
@@ -73,14 +73,15 @@ def _problem(trial: TrialFolder, status: int) -> str:
     return f"signal {-status} ended it (see {log})" if status < 0 else f"{last} (see {log})"
 
 
-class _Meter:
-    """In tokens, as far as each run's last validation."""
+class _Progress:
+    """A progress bar in tokens. A run's count moves at each of its validations."""
 
     def __init__(self, trials: list[TrialFolder]) -> None:
-        self._counted = {each.path: self._trained(each) for each in trials}
-        self._runs, self._ended = len(trials), 0
+        self._counted = {trial.path: self._trained(trial) for trial in trials}
+        self._runs = len(trials)
+        self._ended = 0
         self._bar: tqdm[Any] = tqdm(
-            total=sum(each.arm.served.tokens - self._counted[each.path] for each in trials),
+            total=sum(trial.arm.served.tokens - self._counted[trial.path] for trial in trials),
             bar_format="{desc} {percentage:.0f}%, {elapsed} so far, {remaining} left{postfix}",
             mininterval=0.5 if sys.stderr.isatty() else 60,
             miniters=0,
@@ -89,7 +90,7 @@ class _Meter:
         )
 
     def update(self, running: list[TrialFolder]) -> None:
-        names = "; ".join(f"{each.arm.name}, seed {each.seed}" for each in running)
+        names = "; ".join(f"{trial.arm.name}, seed {trial.seed}" for trial in running)
         self._bar.set_postfix_str(one_line(names), refresh=False)
         for trial in running:
             self._count(trial, self._trained(trial))

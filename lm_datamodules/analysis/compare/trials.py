@@ -13,18 +13,20 @@ from jsonargparse import get_loader
 from lm_datamodules.analysis.compare.arms import Arm
 from lm_datamodules.analysis.compare.verdict import State, Trial
 from lm_datamodules.analysis.report.runs import RecordedRun, furthest_run
-from lm_datamodules.cli.config import dump_yaml
+from lm_datamodules.config.parser import dump_yaml
 from lm_datamodules.config.secrets import without_secrets
 from lm_datamodules.errors import ConfigError, LMDataError
 from lm_datamodules.files.writing import atomic_write
 from lm_datamodules.trainer.trial import WEIGHTS_FILE, TrialMarker, is_running
 
-CONFIG_FILE, LOG_FILE, _CONTENTS_FILE = "config.yaml", "log.txt", "corpora.json"
+CONFIG_FILE = "config.yaml"
+LOG_FILE = "log.txt"
+_CONTENTS_FILE = "corpora.json"
 # Settings of loggers and callbacks that would make all runs write into one folder.
 _FOLDERS = ("save_dir", "dirpath")
 _SAVING = ("checkpoint_minutes", "stage_checkpoints")
 # These may change between two calls, as the machine does.
-_OF_THE_MACHINE = {"trainer": ("accelerator", "enable_progress_bar"), "data": ("num_workers", "cache_dir")}
+_MACHINE_SETTINGS = {"trainer": ("accelerator", "enable_progress_bar"), "data": ("num_workers", "cache_dir")}
 
 
 def folder_name(arm: str) -> str:
@@ -81,9 +83,10 @@ class TrialFolder:
         return "unfinished" if run or self.initial_weights else "not started"
 
     def outcome(self) -> Trial:
-        state, run = self.state, self.recorded()
+        state = self.state
+        run = self.recorded()
         sets = run.last.sets if state == "finished" and run and run.last else {}
-        scores = {name: each.get("bpb", math.nan) for name, each in sets.items()}
+        scores = {name: score.get("bpb", math.nan) for name, score in sets.items()}
         return Trial(self.arm.name, self.seed, str(self.path), state, scores, self.problem)
 
     def _changed_contents(self) -> str | None:
@@ -116,7 +119,12 @@ def _first_change(before: Any, now: Any, keys: tuple[str, ...] = ()) -> str | No
     if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
         before, now = dict(enumerate(before)), dict(enumerate(now))
     if not (isinstance(before, dict) and isinstance(now, dict)):
-        may_change = keys[-1] in (*_OF_THE_MACHINE.get(keys[0], ()), "default_root_dir", *_FOLDERS, *_SAVING)
+        may_change = keys[-1] in (
+            *_MACHINE_SETTINGS.get(keys[0], ()),
+            "default_root_dir",
+            *_FOLDERS,
+            *_SAVING,
+        )
         return None if before == now or may_change else ".".join(key for key in keys if key != "init_args")
     names = (
         [key for key in now if key in before] if keys[-1:] in (("init_args",), ("trainer",)) else now | before
