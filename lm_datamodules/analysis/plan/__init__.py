@@ -2,7 +2,8 @@
 
 build    the plan's epochs and stages
 run      the `Run` that a Trainer would make, new or from a checkpoint
-corpora  the tokens taken from each corpus, and how many of them are repeats
+corpora  the tokens taken from each corpus
+repeats  how many of those come twice
 order    the bins of `order_by`
 overlap  held-out documents that are also in the training text
 rates    the learning rates

@@ -15,6 +15,7 @@ from lm_datamodules.analysis.leaks.search import find_leaks
 from lm_datamodules.analysis.plan.corpora import corpus_notes, planned_corpora, planned_windows
 from lm_datamodules.analysis.plan.overlap import documents_in_use, find_overlaps
 from lm_datamodules.analysis.plan.rates import GivenSchedule, planned_rates
+from lm_datamodules.analysis.plan.repeats import coverage_by_corpus
 from lm_datamodules.analysis.plan.result import (
     Plan,
     PlannedEpochs,
@@ -102,8 +103,9 @@ def make_plan(
     elif steps != whole:
         stopped_by = "max_steps" if steps == run.max_steps else "max_epochs"
     stages = _stages(run, epochs)
-    corpora = planned_corpora(run, epochs)
-    notes = list(corpus_notes(run.curriculum, corpora))
+    coverage = coverage_by_corpus(run, epochs)
+    corpora = planned_corpora(run, epochs, coverage)
+    notes = list(corpus_notes(run.curriculum, corpora, coverage))
     for note in notes:
         warnings.warn(note, LMDataWarning, stacklevel=3)
     return Plan(
