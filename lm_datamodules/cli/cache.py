@@ -64,7 +64,8 @@ def _list_extras(extras: list[maintenance.Extra]) -> None:
 
 
 def _verify(stores: list[maintenance.StoreSummary], tables: LocalFolder | None) -> None:
-    damaged, faults = 0, []
+    damaged = 0
+    faults = []
     if tables is not None and tables.sizes():
         problems = maintenance.verify_files(tables, {})
         faults += [f"{len(problems)} best-fit table(s)"] if problems else []

@@ -26,7 +26,8 @@ def main(args: list[str]) -> None:
 
 def _training_texts(data: BaseDataModule) -> Iterator[str]:
     # The config's own tokenizer may be the one still to be trained.
-    tokenizer, cache = load_tokenizer("bytes"), Cache(data.shared.cache_dir)
+    tokenizer = load_tokenizer("bytes")
+    cache = Cache(data.shared.cache_dir)
     trained = {name for stage in data.stage_settings() if stage.seq_lens for name in stage.drawn}
     for settings, sources in data.declared():
         if settings.name in trained:

@@ -22,7 +22,8 @@ def checkpoint_parser(command: str, description: str) -> argparse.ArgumentParser
 
 
 def load_module(given: str, device: str) -> Any:
-    path, models = weights_file(given), import_module(MODEL_PACKAGE)
+    path = weights_file(given)
+    models = import_module(MODEL_PACKAGE)
     not_ours = f"{redact(path)} isn't a whole checkpoint of {MODEL_PACKAGE}.GPTModule or CausalLMModule"
     try:
         saved = read_checkpoint(path)

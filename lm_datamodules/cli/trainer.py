@@ -215,17 +215,23 @@ class _LossTable(Callback):
         if not (trainer.is_global_zero and isinstance(history, History) and history.validations):
             return
         shown = [
-            each
-            for each in history.validations
-            if each.stage_end or not each.step or each is history.validations[-1]
+            validation
+            for validation in history.validations
+            if validation.stage_end or not validation.step or validation is history.validations[-1]
         ]
-        sets = list(dict.fromkeys(name for each in shown for name in each.sets))
+        sets = list(dict.fromkeys(name for validation in shown for name in validation.sets))
         rows: list[list[object]] = [["after stage", "step", "tokens", *sets]]
-        for each in shown:
-            losses = [f"{each.sets[name]['loss']:.3f}" if name in each.sets else "-" for name in sets]
-            label = each.stage if each.stage_end or history.finished else f"{each.stage} (so far)"
-            label = label if each.step or each.stage_end else "(start)"
-            rows.append([label, f"{each.step:,}", f"{each.tokens:,}", *losses])
+        for validation in shown:
+            losses = [
+                f"{validation.sets[name]['loss']:.3f}" if name in validation.sets else "-" for name in sets
+            ]
+            label = (
+                validation.stage
+                if validation.stage_end or history.finished
+                else f"{validation.stage} (so far)"
+            )
+            label = label if validation.step or validation.stage_end else "(start)"
+            rows.append([label, f"{validation.step:,}", f"{validation.tokens:,}", *losses])
         if trainer.progress_bar_callback is not None:  # A live bar would be drawn again below the table.
             trainer.progress_bar_callback.teardown(trainer, pl_module, "fit")
         print(f"\nValidation loss, in nats per token\n{format_table(rows)}", flush=True)

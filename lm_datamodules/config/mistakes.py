@@ -65,7 +65,8 @@ def shortened(refusal: Exception, files: Sequence[str]) -> ConfigError:
 
 def no_such_setting(place: ConfigPlace, known: Iterable[str], class_path: str | None = None) -> ConfigError:
     """The error for the key at `place`, which is not among the `known` settings of its class."""
-    key, known = str(place.keys[-1]), list(known)
+    key = str(place.keys[-1])
+    known = list(known)
     advice = did_you_mean(nearest(key, known))
     homes = [name for name in schema.SECTIONS if key in schema.section_settings(name)]
     # A model of the user's own stands where the GPT's settings would.
@@ -161,7 +162,8 @@ class _ConfigWalk:
             name = key.removesuffix("+").partition(":")[0]
             if name not in known:
                 raise no_such_setting(place.child(key), known, schema.public_path(cls) if cls else None)
-            hint, inner = known[name].hint, place.child(name, written)
+            hint = known[name].hint
+            inner = place.child(name, written)
             if dot:
                 self._dotted({rest: value}, hint, inner)
             elif key.endswith("+") and (items := schema.item_hint(hint)) is not None:
@@ -175,7 +177,8 @@ class _ConfigWalk:
     def _dotted(self, value: dict[str, Any], hint: Any, place: ConfigPlace) -> None:
         """`--trainer.callbacks.patience` reaches the last callback."""
         if length := self._lengths.get(place.slot):
-            hint, place = schema.item_hint(hint), place.item(length - 1)
+            hint = schema.item_hint(hint)
+            place = place.item(length - 1)
         (key,) = value
         if key.startswith("init_args."):
             value = {"init_args": {key.removeprefix("init_args."): value[key]}}
@@ -183,8 +186,11 @@ class _ConfigWalk:
             self._value(value, hint, place)
 
     def _value(self, value: Any, hint: Any, place: ConfigPlace) -> None:
-        written, value = value, _loaded(value)
-        bases, items, values = schema.classes_in(hint), schema.item_hint(hint), schema.value_hint(hint)
+        written = value
+        value = _loaded(value)
+        bases = schema.classes_in(hint)
+        items = schema.item_hint(hint)
+        values = schema.value_hint(hint)
         if value is None or (isinstance(written, str) and str in schema.members(hint)):
             return
         if isinstance(value, list) and items is not None and schema.classes_in(items):
@@ -202,8 +208,8 @@ class _ConfigWalk:
                 self._object({"class_path": value}, bases, place)
         elif not schema.accepts(hint, value):
             if isinstance(value, dict) and values is not None:
-                for key, each in value.items():
-                    self._value(each, values, place.child(str(key), key))
+                for key, item in value.items():
+                    self._value(item, values, place.child(str(key), key))
             if isinstance(value, list) and items is not None:
                 self._items(value, items, place)
             raise _wrong_type(value, hint, place)
@@ -211,8 +217,8 @@ class _ConfigWalk:
     @staticmethod
     def _is_plain(text: str, hint: Any) -> bool:
         """Whether text means something besides a class, as `false` does for a logger."""
-        plain = [each for each in schema.members(hint) if each not in schema.classes_in(hint)]
-        return any(schema.accepts(each, text) for each in plain)
+        plain = [member for member in schema.members(hint) if member not in schema.classes_in(hint)]
+        return any(schema.accepts(member, text) for member in plain)
 
     def _items(self, items: list[Any], hint: Any, place: ConfigPlace, append: bool = False) -> None:
         before = self._lengths.get(place.slot, 0)
@@ -230,13 +236,15 @@ class _ConfigWalk:
 
     def _forget(self, place: ConfigPlace) -> None:
         depth = len(place.slot)
-        self._objects = {slot: each for slot, each in self._objects.items() if slot[:depth] != place.slot}
+        self._objects = {slot: found for slot, found in self._objects.items() if slot[:depth] != place.slot}
 
     def _object(self, value: dict[Any, Any], bases: list[type], place: ConfigPlace) -> None:
-        given, inner = value, place
+        given = value
+        inner = place
         if any(key in _CLASS_KEYS for key in value) or _lacks_class(value):
             _check_class_keys(value, place)
-            given, inner = _loaded(value.get("init_args")) or {}, place.through("init_args")
+            given = _loaded(value.get("init_args")) or {}
+            inner = place.through("init_args")
             if not isinstance(given, dict):
                 raise _wrong_type(given, dict, place.child("init_args"))
         earlier = self._objects.get(place.slot)
@@ -252,11 +260,11 @@ class _ConfigWalk:
         self.settings(given, schema.class_settings(cls), inner, cls)
 
     def check_complete(self, files: Sequence[str]) -> None:
-        for each in self._objects.values():
-            if missing := _missing(each.cls, each.given):
-                names = " and ".join(f"`{each.place.child(name).name}`" for name in missing)
+        for found in self._objects.values():
+            if missing := _missing(found.cls, found.given):
+                names = " and ".join(f"`{found.place.child(name).name}`" for name in missing)
                 # `data` is first named by an option of ours, which the user never saw.
-                place = ConfigPlace(", ".join(files)) if each.place.origin == "--data" else each.place
+                place = ConfigPlace(", ".join(files)) if found.place.origin == "--data" else found.place
                 raise place.error(f"{names} must be set.")
 
 
@@ -283,7 +291,9 @@ def _wrong_type(value: Any, hint: Any, place: ConfigPlace) -> ConfigError:
 
 
 def _missing(cls: type, given: Iterable[str]) -> list[str]:
-    return [name for name, each in schema.class_settings(cls).items() if each.required and name not in given]
+    return [
+        name for name, setting in schema.class_settings(cls).items() if setting.required and name not in given
+    ]
 
 
 def _lacks_class(value: dict[Any, Any]) -> bool:
@@ -301,7 +311,9 @@ def _check_class_keys(value: dict[Any, Any], place: ConfigPlace) -> None:
 
 
 def _named_class(path: Any, bases: list[type], place: ConfigPlace) -> Any:
-    path, found, cause = str(path), None, ""
+    path = str(path)
+    found = None
+    cause = ""
     try:
         found = resolve_name(path) if "." in path else schema.subclasses(bases).get(path)
     except (ImportError, AttributeError, ValueError) as error:

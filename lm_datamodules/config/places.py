@@ -64,7 +64,8 @@ class ConfigPlace:
 
     def _line(self) -> int | None:
         """Of the key, or of the nearest one above it that the file spells out."""
-        node, line = self.document, None
+        node = self.document
+        line = None
         for key in self.keys:
             steps: dict[Any, tuple[yaml.Node, yaml.Node]] = {}
             if isinstance(node, yaml.SequenceNode):

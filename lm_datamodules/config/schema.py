@@ -84,22 +84,22 @@ def members(hint: Any) -> tuple[Any, ...]:
 def classes_in(hint: Any) -> list[type]:
     """The members that are written as a `class_path` with settings."""
     return [
-        each
-        for each in members(hint)
-        if isinstance(each, type)
-        and each.__module__.partition(".")[0] not in ("builtins", "typing", "collections", "datetime")
-        and not issubclass(each, os.PathLike | Enum)
+        member
+        for member in members(hint)
+        if isinstance(member, type)
+        and member.__module__.partition(".")[0] not in ("builtins", "typing", "collections", "datetime")
+        and not issubclass(member, os.PathLike | Enum)
     ]
 
 
 def item_hint(hint: Any) -> Any:
     """The type of the items, if `hint` takes a list."""
-    return next((get_args(each)[0] for each in members(hint) if _is(each, _LISTS)), None)
+    return next((get_args(member)[0] for member in members(hint) if _is(member, _LISTS)), None)
 
 
 def value_hint(hint: Any) -> Any:
     """The type of the values, if `hint` takes a mapping."""
-    return next((get_args(each)[1] for each in members(hint) if _is(each, (dict, abc.Mapping))), None)
+    return next((get_args(member)[1] for member in members(hint) if _is(member, (dict, abc.Mapping))), None)
 
 
 def _is(hint: Any, origins: tuple[type, ...]) -> bool:
@@ -107,20 +107,25 @@ def _is(hint: Any, origins: tuple[type, ...]) -> bool:
 
 
 def choices_in(hint: Any) -> list[Any]:
-    return [choice for each in members(hint) if get_origin(each) is Literal for choice in get_args(each)]
+    return [
+        choice for member in members(hint) if get_origin(member) is Literal for choice in get_args(member)
+    ]
 
 
 def in_words(hint: Any) -> str:
     """Such as "a whole number or a list". Null goes unsaid."""
-    plain = (each for each in members(hint) if each is not NoneType and get_origin(each) is not Literal)
-    words = [_member_in_words(each) for each in plain]
+    plain = (
+        member for member in members(hint) if member is not NoneType and get_origin(member) is not Literal
+    )
+    words = [_member_in_words(member) for member in plain]
     if choices := list(dict.fromkeys(map(str, choices_in(hint)))):
         words.append(f"one of {', '.join(choices)}" if len(choices) > 1 else choices[0])
     return " or ".join(dict.fromkeys(words))
 
 
 def _member_in_words(hint: Any) -> str:
-    origin, arguments = get_origin(hint) or hint, get_args(hint)
+    origin = get_origin(hint) or hint
+    arguments = get_args(hint)
     if origin is tuple and arguments and ... not in arguments:
         return f"a list of {len(arguments)}"
     if origin in (*_LISTS, tuple):
@@ -157,5 +162,7 @@ def public_path(cls: type) -> str:
     """The shortest import path of a class."""
     parts = cls.__module__.split(".")
     modules = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
-    home = next((each for each in modules if getattr(import_module(each), cls.__name__, None) is cls), None)
+    home = next(
+        (module for module in modules if getattr(import_module(module), cls.__name__, None) is cls), None
+    )
     return f"{home or cls.__module__}.{cls.__qualname__}"

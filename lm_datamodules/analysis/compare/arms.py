@@ -97,7 +97,8 @@ class Arm:
 
     def other_samples(self, other: "Arm") -> list[str]:
         """The sets of which the two arms score different parts."""
-        mine, theirs = self.samples, other.samples
+        mine = self.samples
+        theirs = other.samples
         return [name for name in mine | theirs if mine.get(name) != theirs.get(name)]
 
     def control(self, control: Control, served: Served) -> "Arm":

@@ -19,9 +19,9 @@ from lm_datamodules.settings import CorpusSettings, StageSettings
 
 Config = dict[str, Any]
 
-# A mix that moves within a stage is written as a ramp of this many lines.
-_LINES = 50
-_OF_A_STAGE = (
+# A mix that moves within a stage is written as a ramp of this many linear segments.
+_RAMP_SEGMENTS = 50
+_STAGE_ONLY_SETTINGS = (
     *("tokens_per_epoch", "mix", "replay_from", "replay_ratio", "warmup_seq_len", "warmup_tokens"),
     *("max_forgetting", "max_replay", "end_on_plateau", "plateau_delta"),
 )
@@ -29,12 +29,14 @@ _SHAPE = ("batch_size", "tokens_per_batch", "position_ids", "drop_last", "warmup
 
 
 def control_of(config: Config, control: Control, run: Run, served: Served) -> Config:
-    """`run` is that of `config`, and `served` what it trains on."""
+    """The control's config. `run` is the plan of `config`, and `served` what that trains on."""
     made = deepcopy(config)
     ordered = [(entry, given) for entry, given in _entries(made["data"], run) if given.order_by]
     for entry, given in ordered:
         unordered = {key: getattr(StageSettings, key) for key in given.ordering}
-        _set(entry, given, {"descending": not given.descending} if control == "reversed" else unordered)
+        _set_settings(
+            entry, given, {"descending": not given.descending} if control == "reversed" else unordered
+        )
     if _mix_moves(served):
         _check_remixable(run)
         _remix(made, control, run, served)
@@ -48,9 +50,10 @@ def control_of(config: Config, control: Control, run: Run, served: Served) -> Co
 
 def _entries(data: Config, run: Run) -> list[tuple[Config, CorpusSettings]]:
     """Each corpus and stage in the config, with the settings that its class made of it."""
-    opened, arguments = run.curriculum, data["init_args"]
+    opened = run.curriculum
+    arguments = data["init_args"]
     entries = [*(arguments.get("corpora") or ()), *arguments.get("stages", [data])]
-    corpora = [each for name, each in opened.corpora.items() if name not in opened.stages]
+    corpora = [corpus for name, corpus in opened.corpora.items() if name not in opened.stages]
     if len(entries) != len(corpora) + len(opened.stages):
         raise ConfigError(
             f"{data['class_path']} builds stages or corpora itself, so a control can't change them. List "
@@ -59,7 +62,7 @@ def _entries(data: Config, run: Run) -> list[tuple[Config, CorpusSettings]]:
     return list(zip(entries, [*corpora, *opened.stages.values()], strict=True))
 
 
-def _set(entry: Config, given: CorpusSettings, settings: Config) -> None:
+def _set_settings(entry: Config, given: CorpusSettings, settings: Config) -> None:
     """A subclass may fix a setting in its code, where no config reaches."""
     for key, value in settings.items():
         if key in entry.get("init_args", ()):
@@ -73,14 +76,14 @@ def _set(entry: Config, given: CorpusSettings, settings: Config) -> None:
 
 def _mix_moves(served: Served) -> bool:
     """Whether some corpus runs ahead of its overall share by more than rounding, or will be steered to."""
-    tokens = _table(served.stretches, list(served.by_corpus)).cumsum(axis=0)
+    tokens = _token_matrix(served.stretches, list(served.by_corpus)).cumsum(axis=0)
     even = tokens.sum(axis=1, keepdims=True) * tokens[-1] / tokens[-1].sum()
     is_steered = any(stage.settings.max_forgetting is not None for stage in served.stages)
     return is_steered or bool(abs(tokens - even).max() > served.slack)
 
 
-def _table(stretches: list[dict[str, int]], names: list[str]) -> Floats:
-    return np.array([[each.get(name, 0) for name in names] for each in stretches], np.float64)
+def _token_matrix(stretches: list[dict[str, int]], names: list[str]) -> Floats:
+    return np.array([[stretch.get(name, 0) for name in names] for stretch in stretches], np.float64)
 
 
 def _check_remixable(run: Run) -> None:
@@ -97,31 +100,50 @@ def _check_remixable(run: Run) -> None:
 
 
 def _remix(config: Config, control: Control, run: Run, served: Served) -> None:
-    data, opened = config["data"]["init_args"], run.curriculum
+    """Replace the stages in `config` with ones of the same shapes that have the control's shares."""
+    data = config["data"]["init_args"]
+    opened = run.curriculum
     for entry, name in zip(data.get("corpora") or (), opened.corpora, strict=False):
-        _set(entry, opened.corpora[name], {"val_seq_len": opened.scoring[name].seq_len, "max_passes": None})
+        _set_settings(
+            entry, opened.corpora[name], {"val_seq_len": opened.scoring[name].seq_len, "max_passes": None}
+        )
     sources = []
     for entry, given in zip(data["stages"], opened.stages.values(), strict=True):
         if given.has_source:
-            _set(entry, given, {key: getattr(StageSettings, key) for key in given.changed(_OF_A_STAGE)})
-            _set(entry, given, {"epochs": 0, "seq_len": given.lengths[-1], "max_passes": None})
+            _set_settings(
+                entry,
+                given,
+                {key: getattr(StageSettings, key) for key in given.changed(_STAGE_ONLY_SETTINGS)},
+            )
+            _set_settings(entry, given, {"epochs": 0, "seq_len": given.lengths[-1], "max_passes": None})
             sources.append(entry)
-    names, timeline = list(served.by_corpus), _Shares(served, control)
-    stages, start, schedules = list[Config](), 0, _schedules(config)
+    names = list(served.by_corpus)
+    timeline = _ShareTimeline(served, control)
+    stages = list[Config]()
+    start = 0
+    schedules = _schedules(config)
     for stage in served.stages:
         name = stage.settings.name + f"-{control}" * stage.settings.has_source
-        decaying = [each for each in schedules if each.get("decay_stage") == stage.settings.name]
+        decaying = [
+            given_schedule
+            for given_schedule in schedules
+            if given_schedule.get("decay_stage") == stage.settings.name
+        ]
         for schedule in decaying:
             schedule["decay_stage"] = name
         own = [
-            named for each in schedules if stage.settings.name in (named := each.get("stage_schedules") or {})
+            named
+            for given_schedule in schedules
+            if stage.settings.name in (named := given_schedule.get("stage_schedules") or {})
         ]
         for named in own:
             named[name] = named.pop(stage.settings.name)
             if named[name].get("decay_stage"):
                 named[name]["decay_stage"] = name
-        keep_whole = bool(decaying or own) or any(each.get("rewarm") for each in schedules)
-        for number, (lengths, tokens) in enumerate(_frames(stage, keep_whole)):
+        keep_whole = bool(decaying or own) or any(
+            given_schedule.get("rewarm") for given_schedule in schedules
+        )
+        for number, (lengths, tokens) in enumerate(_stage_shapes(stage, keep_whole)):
             total = min(stage.tokens, sum(tokens // length * length for length in lengths))
             settings = {key: getattr(stage.settings, key) for key in _SHAPE[: None if number == 0 else -2]}
             settings |= {"seq_len": lengths if len(lengths) > 1 else lengths[0], "tokens_per_epoch": tokens}
@@ -139,15 +161,13 @@ def _schedules(config: Config) -> list[Config]:
     return [entry.get("init_args") or {} for entry in entries]
 
 
-def _frames(stage: ServedStage, keep_whole: bool) -> Iterator[tuple[list[int], int]]:
+def _stage_shapes(stage: ServedStage, keep_whole: bool) -> Iterator[tuple[list[int], int]]:
     """The `seq_len` list and the `tokens_per_epoch` of as few stages as give these epochs.
 
     A stage that is kept whole has rows that fill no step, and are dropped as the config's are.
     """
-    lengths, most = (
-        [length for length, _ in stage.epochs],
-        max(length * rows for length, rows in stage.epochs),
-    )
+    lengths = [length for length, _ in stage.epochs]
+    most = max(length * rows for length, rows in stage.epochs)
     if all(most // length == rows for length, rows in stage.epochs):
         yield lengths, most
     elif len(set(lengths)) == 1:
@@ -158,21 +178,21 @@ def _frames(stage: ServedStage, keep_whole: bool) -> Iterator[tuple[list[int], i
         yield from (([length], length * rows) for length, rows in stage.epochs)
 
 
-class _Shares:
+class _ShareTimeline:
     """A control's share of each corpus over the run's tokens: constant between neighbouring `edges`."""
 
     def __init__(self, served: Served, control: Control) -> None:
         stretches = served.stretches[::-1] if control == "reversed" else [served.by_corpus]
-        tokens = _table(stretches, list(served.by_corpus))
+        tokens = _token_matrix(stretches, list(served.by_corpus))
         self._edges = np.append(0, tokens.sum(axis=1).cumsum())
         self._shares = tokens / tokens.sum(axis=1, keepdims=True)
 
     def between(self, start: int, stop: int) -> Floats:
         """(values, corpora): a ramp with exactly the tokens of this span.
 
-        Each value is the shares' mean under a triangle that spans its lines. The triangles add up to 1.
+        Each value is the shares' mean under a triangle over its two segments. The triangles add up to 1.
         """
-        knots = np.linspace(start, stop, _LINES + 1)
+        knots = np.linspace(start, stop, _RAMP_SEGMENTS + 1)
         cuts = np.union1d(knots, self._edges[(start < self._edges) & (self._edges < stop)])
         middles = (cuts[:-1] + cuts[1:]) / 2
         shares = self._shares[self._edges[1:-1].searchsorted(middles)]
@@ -184,6 +204,6 @@ class _Shares:
 def _as_mix(names: list[str], values: Floats) -> dict[str, float | list[float]]:
     # Enough digits for a trillion tokens, and few enough that a constant comes out as one.
     columns = {
-        name: each.round(12).tolist() for name, each in zip(names, values.T, strict=True) if each.any()
+        name: ramp.round(12).tolist() for name, ramp in zip(names, values.T, strict=True) if ramp.any()
     }
-    return {name: each[0] if np.ptp(each) < 1e-11 else each for name, each in columns.items()}
+    return {name: ramp[0] if np.ptp(ramp) < 1e-11 else ramp for name, ramp in columns.items()}

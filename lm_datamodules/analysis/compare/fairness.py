@@ -38,7 +38,8 @@ def set_differences(one: Mapping[str, object], other: Mapping[str, object]) -> I
 
 def padding_shares(run: Run) -> dict[str, float]:
     """For each packed corpus, the expected share of its rows' positions that hold no token."""
-    padding, positions = defaultdict[str, float](float), Counter[str]()
+    padding = defaultdict[str, float](float)
+    positions = Counter[str]()
     for draw in (draw for epoch in run.schedule.epochs for draw in epoch.draws if draw.rows):
         if (packed := run.curriculum.windows(draw.stream).packed) is not None:
             padding[draw.stream.corpus] += draw.rows * packed.padding() / len(packed)

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby, pairwise
+from operator import itemgetter
 
 import numpy as np
 
@@ -15,7 +16,7 @@ _STRETCHES = 200  # In an epoch with a ramp.
 
 @dataclass(frozen=True)
 class ServedStage:
-    """`epochs` holds each one's row length and rows."""
+    """`epochs` holds each epoch's (row length, rows), and `stretches` the tokens by corpus over time."""
 
     settings: StageSettings
     epochs: list[tuple[int, int]]
@@ -36,7 +37,8 @@ class Served:
         stages: dict[str, ServedStage] = {}
         assert run.last_step is not None
         for index in range(run.epoch_of(run.last_step - 1) + 1):
-            epoch, batching = run.schedule[index], run.batching(index)
+            epoch = run.schedule[index]
+            batching = run.batching(index)
             steps = min(batching.steps, run.last_step - run.steps_before(index))
             rows = min(epoch.rows, steps * batching.step_rows)
             stage = stages.setdefault(epoch.stage.name, ServedStage(epoch.stage, [], []))
@@ -49,15 +51,17 @@ class Served:
 
     def as_steered(self, history: History) -> "Served":
         """These stages with the mixes and the lengths that a run's decisions gave them."""
-        records, stages = {record.name: record for record in history.stages}, []
+        records = {record.name: record for record in history.stages}
+        stages = []
         for stage in self.stages:
             if (record := records.get(stage.settings.name)) and (left := sum(record.tokens.values())):
                 epochs = []
                 for length, rows in stage.epochs:
                     epochs.append((length, min(rows, left // length)))
                     left -= length * epochs[-1][1]
-                stretches = [each for each in record.slices or [record.tokens] if any(each.values())]
-                stages.append(ServedStage(stage.settings, [each for each in epochs if each[1]], stretches))
+                stretches = [tokens for tokens in record.slices or [record.tokens] if any(tokens.values())]
+                epochs = [(length, rows) for length, rows in epochs if rows]
+                stages.append(ServedStage(stage.settings, epochs, stretches))
         return Served(stages)
 
     @property
@@ -78,13 +82,13 @@ class Served:
     @property
     def shapes(self) -> list[tuple[object, int]]:
         """The rows in order, as runs of one length and one batch size."""
-        rows = [
-            ((length, each.batch_size, each.tokens_per_batch, each.warmup_seq_len, each.warmup_tokens), count)
-            for stage in self.stages
-            for each in [stage.settings]
-            for length, count in stage.epochs
-        ]
-        return [(shape, sum(each[1] for each in run)) for shape, run in groupby(rows, lambda each: each[0])]
+        epochs = []
+        for stage in self.stages:
+            settings = stage.settings
+            batch = (settings.batch_size, settings.tokens_per_batch)
+            warmup = (settings.warmup_seq_len, settings.warmup_tokens)
+            epochs += [((length, *batch, *warmup), rows) for length, rows in stage.epochs]
+        return [(shape, sum(rows for _, rows in run)) for shape, run in groupby(epochs, itemgetter(0))]
 
     @property
     def slack(self) -> int:

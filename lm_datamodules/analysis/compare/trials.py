@@ -117,7 +117,8 @@ def _listed(entries: Any) -> list[dict[str, Any]]:
 def _first_change(before: Any, now: Any, keys: tuple[str, ...] = ()) -> str | None:
     """A setting that only one side has comes from another release, whose default keeps the behaviour."""
     if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
-        before, now = dict(enumerate(before)), dict(enumerate(now))
+        before = dict(enumerate(before))
+        now = dict(enumerate(now))
     if not (isinstance(before, dict) and isinstance(now, dict)):
         may_change = keys[-1] in (
             *_MACHINE_SETTINGS.get(keys[0], ()),

@@ -51,7 +51,8 @@ class Contrast:
             return cls(arm, control, name, "no verdict", reason="a run diverged")
         mine, theirs = zip(*pairs, strict=True)
         differences = [one - other for one, other in pairs]
-        scores, mean = (statistics.fmean(mine), statistics.fmean(theirs)), statistics.fmean(differences)
+        scores = (statistics.fmean(mine), statistics.fmean(theirs))
+        mean = statistics.fmean(differences)
         if len(pairs) < 2:
             return cls(arm, control, name, "no verdict", scores, mean, reason="one seed")
         margin = t_quantile(len(pairs) - 1) * statistics.stdev(differences) / math.sqrt(len(pairs))
@@ -112,7 +113,8 @@ class Verdict:
 
 def t_quantile(degrees: int) -> float:
     """The t within which 95% of Student's distribution lies, found by halving on its angle."""
-    low, high = 0.0, math.pi / 2
+    low = 0.0
+    high = math.pi / 2
     for _ in range(60):
         middle = (low + high) / 2
         low, high = (middle, high) if _t_within(middle, degrees) < 0.95 else (low, middle)
@@ -121,8 +123,10 @@ def t_quantile(degrees: int) -> float:
 
 def _t_within(angle: float, degrees: int) -> float:
     """P(|T| < sqrt(degrees) * tan(angle)), which is a finite series in the angle's cosine."""
-    odd, cosine = degrees % 2, math.cos(angle)
-    term, series = cosine**odd, 0.0
+    odd = degrees % 2
+    cosine = math.cos(angle)
+    term = cosine**odd
+    series = 0.0
     for power in range(odd, degrees - 1, 2):
         series += term
         term *= cosine**2 * (power + 1) / (power + 2)

@@ -57,7 +57,8 @@ def inspect_step(
 ) -> Inspection:
     check_count("step", step, least=0)
     followed = followed or follow(data, settings, None)
-    run, step = checked_run(followed.curriculum, settings), int(step)
+    run = checked_run(followed.curriculum, settings)
+    step = int(step)
     if steered := [stage for stage, first in followed.undecided(run) if first <= step]:
         warnings.warn(
             f"{steered[0].label} steers itself, so a run may see other rows in step {step}. To follow its "
@@ -100,22 +101,28 @@ def _epoch_of(run: Run, step: int) -> int:
 
 def _rows(curriculum: OpenCurriculum, stream: Stream, place: int, length: int) -> Iterator[InspectedRow]:
     """The window at `place`: one row, or several in a length warm-up."""
-    windows, split = curriculum.windows(stream), curriculum.splits[stream.corpus]["train"]
-    places, only = np.array([place]), np.zeros(1, np.int64)
+    windows = curriculum.windows(stream)
+    split = curriculum.splits[stream.corpus]["train"]
+    places = np.array([place])
+    only = np.zeros(1, np.int64)
     gather = Gather([windows], only, places, only, (1, 1), curriculum.shared.batch_format)
     (tokens,) = gather.tokens(0)
     (labels,) = gather.labels(0, tokens[None])
     spans = np.column_stack(windows.spans(places)[1:]).tolist()
     # Unshifted labels end where the inputs do, so the window's last token isn't in the batch.
-    targets, shifted = labels != IGNORED, curriculum.shared.batch_format != "hf"
+    targets = labels != IGNORED
+    shifted = curriculum.shared.batch_format != "hf"
     if shifted:
         mask = windows.stream.read_mask(spans[0][0], spans[0][0] + 1)
         targets = np.append(mask is None or bool(mask[0]), targets)
     for first in range(0, stream.seq_len, length):
-        passages, column = [], 0
+        passages = []
+        column = 0
         for span_start, span_stop in spans:
-            origin, column = span_start - column, column + span_stop - span_start
-            low, high = max(span_start, origin + first), min(span_stop, origin + first + length + shifted)
+            origin = span_start - column
+            column = column + span_stop - span_start
+            low = max(span_start, origin + first)
+            high = min(span_stop, origin + first + length + shifted)
             if low >= high:
                 continue
             ends = windows.stream.document_ends(low, high - 1).tolist()
@@ -140,7 +147,8 @@ def _rows(curriculum: OpenCurriculum, stream: Stream, place: int, length: int) -
 
 def _segments(tokenizer: Tokenizer, tokens: NDArray[Any], targets: NDArray[np.bool_]) -> Iterator[Segment]:
     """Cuts the whole text: decoded alone, a segment could lose its first space or split a character."""
-    text, taken = tokenizer.decode(tokens), 0
+    text = tokenizer.decode(tokens)
+    taken = 0
     changes = (np.flatnonzero(targets[1:] != targets[:-1]) + 1).tolist()
     for start, stop in pairwise([0, *changes, len(tokens)]):
         end = len(text) if stop == len(tokens) else _agreeing(tokenizer.decode(tokens[:stop]), text)

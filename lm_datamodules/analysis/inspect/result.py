@@ -8,7 +8,8 @@ from lm_datamodules.analysis.plan.result import counted
 from lm_datamodules.errors import printable
 from lm_datamodules.terminal import one_line
 
-_OPEN, _CLOSE = "⟦", "⟧"
+_OPEN = "⟦"
+_CLOSE = "⟧"
 # The text's own brackets are escaped, so that it can't pass for masked.
 _ESCAPED_MARKS = {ord(mark): ascii(mark)[1:-1] for mark in (_OPEN, _CLOSE)}
 
@@ -124,5 +125,7 @@ def _origin(passage: Passage) -> str:
 
 
 def _marked(passage: Passage) -> str:
-    texts = [(printable(each.text).translate(_ESCAPED_MARKS), each.masked) for each in passage.segments]
+    texts = [
+        (printable(segment.text).translate(_ESCAPED_MARKS), segment.masked) for segment in passage.segments
+    ]
     return "".join(f"{_OPEN}{text}{_CLOSE}" if masked else text for text, masked in texts)

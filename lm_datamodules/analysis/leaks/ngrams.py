@@ -53,17 +53,16 @@ class WordReader:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._spellings = bytearray(b" ")
-        self._starts, self._sizes = (
-            np.zeros(tokenizer.vocab_size, np.int64),
-            np.full(tokenizer.vocab_size, -1),
-        )
+        self._starts = np.zeros(tokenizer.vocab_size, np.int64)
+        self._sizes = np.full(tokenizer.vocab_size, -1)
         self._sizes[list(tokenizer.special_tokens.values())] = 1
         self._codes = np.full(2**21, _UNKNOWN, np.uint32)
         self._ascii = bytes(_code_of(byte) if byte < 128 else 0 for byte in range(256))
 
     def runs(self, stream: TokenStream) -> Iterator[WordRuns]:
         """Each run once, in order. A document's end closes a word, and runs go on across it."""
-        words, tokens = np.empty(0, np.uint64), np.empty(0, np.int64)
+        words = np.empty(0, np.uint64)
+        tokens = np.empty(0, np.int64)
         first = taken = ends_until = 0
         while first < stream.tokens:
             stop = min(stream.tokens, first + _BLOCK_TOKENS)
@@ -77,14 +76,18 @@ class WordReader:
             last = starts.searchsorted(len(text) - _LONGEST_CHARACTER, "right") - 1
             again = int(token_starts.searchsorted(starts[last], "right")) - 1 if last >= 0 else 0
             if stop < stream.tokens and again:
-                taken, hashes = starts[last] - token_starts[again], hashes[:last]
+                taken = starts[last] - token_starts[again]
+                hashes = hashes[:last]
             else:
-                taken, again = 0, stop - first
+                taken = 0
+                again = stop - first
             words = np.concatenate([words, hashes])
             block = WordRuns(_run_hashes(words), tokens, starts, token_starts, first)
             yield block
             kept = np.arange(max(0, len(words) - RUN_WORDS + 1), len(words))
-            words, tokens, first = words[kept], block.tokens(kept), first + again
+            words = words[kept]
+            tokens = block.tokens(kept)
+            first = first + again
 
     def _text(self, ids: NDArray[Any]) -> tuple[NDArray[np.uint8], Ints]:
         """Their bytes, with a space for a special token, and where each one's start."""
@@ -94,10 +97,12 @@ class WordReader:
         if (sizes := self._sizes.take(ids)).min() < 0:
             for id_ in np.unique(ids[sizes < 0]).tolist():
                 spelling = self._tokenizer.token_bytes(id_)
-                self._starts[id_], self._sizes[id_] = len(self._spellings), len(spelling)
+                self._starts[id_] = len(self._spellings)
+                self._sizes[id_] = len(spelling)
                 self._spellings += spelling
             sizes = self._sizes.take(ids)
-        spellings, starts = np.frombuffer(self._spellings, np.uint8), self._starts.take(ids)
+        spellings = np.frombuffer(self._spellings, np.uint8)
+        starts = self._starts.take(ids)
         if sizes.min() == sizes.max() == 1:
             return spellings.take(starts), np.arange(len(ids) + 1)
         return spellings.take(ranges(starts, sizes)), running_total(sizes)
@@ -105,12 +110,14 @@ class WordReader:
     def _words(self, text: NDArray[np.uint8], breaks: Ints) -> tuple[NDArray[np.uint64], Ints]:
         """Each word's hash and first byte. No word goes on across one of `breaks`."""
         letters = np.frombuffer(text.tobytes().translate(self._ascii), np.uint8)
-        codes, in_word = letters.astype(np.uint32), letters != 0
+        codes = letters.astype(np.uint32)
+        in_word = letters != 0
         follows = np.zeros(len(text) + 1, np.bool_)  # Whether the byte would carry a word on.
         follows[1:] = in_word
         if len(leads := np.flatnonzero(text >= 0xC0)):
             found, ends = self._characters(text, leads)
-            codes[leads], in_word[leads] = found, found != 0
+            codes[leads] = found
+            in_word[leads] = found != 0
             follows[ends] = (found != 0) & (found < _ALONE)
             follows[leads[found >= _ALONE]] = False
         follows[breaks] = False
@@ -142,7 +149,8 @@ def _code_of(point: int) -> int:
 
 def _run_hashes(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     powers, inverses = _powers(len(words).bit_length(), np.uint64)
-    sums, count = np.zeros(len(words) + 1, np.uint64), max(0, len(words) - RUN_WORDS + 1)
+    sums = np.zeros(len(words) + 1, np.uint64)
+    count = max(0, len(words) - RUN_WORDS + 1)
     np.cumsum(words * powers[: len(words)], out=sums[1:])
     hashes: NDArray[np.uint64] = (sums[RUN_WORDS:] - sums[:count]) * inverses[:count]
     return hashes

@@ -67,27 +67,27 @@ def leak_lines(leaks: list[Leak]) -> str:
         return ""
     rows = [
         [
-            f"{each.corpus} ({_SET_NAMES[each.split]})",
-            each.trained_in,
-            *(f"{count:,}" for count in (each.out_of, each.too_short, each.documents)),
-            _percent(each.documents, each.out_of),
-            _percent(each.runs_found, each.runs),
+            f"{leak.corpus} ({_SET_NAMES[leak.split]})",
+            leak.trained_in,
+            *(f"{count:,}" for count in (leak.out_of, leak.too_short, leak.documents)),
+            _percent(leak.documents, leak.out_of),
+            _percent(leak.runs_found, leak.runs),
         ]
-        for each in leaks
+        for leak in leaks
     ]
     header = ["held out", "trained on", "documents", "too short", "leaked", "share", "runs found"]
     lines = [
         format_table([header, *rows], (0, 1)),
         f"Leaked: over half of its {RUN_WORDS}-word runs are in the training text. Too short: it has no run.",
     ]
-    for each in leaks:
-        if example := each.example:
+    for leak in leaks:
+        if example := leak.example:
             details = [
                 f"One has {example.runs_found:,} of {example.runs:,}: {example.held_out}",
                 f"Trained on: {example.trained}",
                 f"| {example.text}",
             ]
-            lines += [f"\nLeak: {each}", *(f"  {one_line(line)}" for line in details)]
+            lines += [f"\nLeak: {leak}", *(f"  {one_line(line)}" for line in details)]
     return "\n".join(lines)
 
 

@@ -19,9 +19,10 @@ from lm_datamodules.ragged import Ints
 from lm_datamodules.store.build import progress_bar
 from lm_datamodules.store.supply import Split
 
-# A table of the held-out hashes' top bits, this many times their number, spares most runs a binary search.
-_SIEVE_BITS = 4
-_EXAMPLE_TOKENS, _EXAMPLE_CHARACTERS = 160, 120
+# A bitmap of the held-out hashes' top bits spares most runs a binary search. It has 2**this bits for each.
+_FILTER_BITS = 4
+_EXAMPLE_TOKENS = 160
+_EXAMPLE_CHARACTERS = 120
 
 
 @dataclass
@@ -37,10 +38,12 @@ class _HeldOut:
     @classmethod
     def read(cls, split: Split, reader: WordReader) -> "_HeldOut":
         bounds = np.concatenate([[0], *(each[1:] for each in split.document_bounds())])
-        hashes, tokens = [], []
+        hashes = []
+        tokens = []
         for block in reader.runs(split.stream):
             starts = block.tokens(np.arange(len(block.hashes) and len(block.hashes) + RUN_WORDS - 1))
-            documents, count = bounds.searchsorted(starts, "right"), len(block.hashes)
+            documents = bounds.searchsorted(starts, "right")
+            count = len(block.hashes)
             within = documents[:count] == documents[RUN_WORDS - 1 :]
             hashes.append(block.hashes[within])
             tokens.append(starts[:count][within])
@@ -48,16 +51,17 @@ class _HeldOut:
         return cls(split, bounds, np.concatenate(hashes), starts, starts.searchsorted(bounds))
 
 
-class _Wanted:
+class _HashIndex:
     """The distinct hashes of all held-out runs."""
 
     def __init__(self, sets: list[_HeldOut]) -> None:
-        hashes = np.concatenate([each.hashes for each in sets])
+        hashes = np.concatenate([held_out.hashes for held_out in sets])
         hashes.sort()
         self.hashes = np.delete(hashes, np.flatnonzero(hashes[1:] == hashes[:-1]))
-        bits = len(self.hashes).bit_length() + _SIEVE_BITS
-        self._shift, self._sieve = np.uint64(64 - bits), np.zeros(2**bits // 8, np.uint8)
-        np.bitwise_or.at(self._sieve, *self._bits_of(self.hashes))
+        bits = len(self.hashes).bit_length() + _FILTER_BITS
+        self._shift = np.uint64(64 - bits)
+        self._filter = np.zeros(2**bits // 8, np.uint8)
+        np.bitwise_or.at(self._filter, *self._bits_of(self.hashes))
 
     def first_seen(self, split: Split, reader: WordReader, name: str) -> Ints:
         """For each hash, the token at which the split first has that run, or -1."""
@@ -65,10 +69,9 @@ class _Wanted:
         with progress_bar(f"Searching {name}", split.stream.tokens) as bar:
             for block in reader.runs(split.stream) if len(seen) else ():
                 cells, bits = self._bits_of(block.hashes)
-                runs = np.flatnonzero(self._sieve.take(cells) & bits != 0)
-                runs = runs[
-                    block.hashes[runs].argsort()
-                ]  # A search for sorted keys stays in the CPU's cache.
+                runs = np.flatnonzero(self._filter.take(cells) & bits != 0)
+                # A search for sorted keys stays in the CPU's cache.
+                runs = runs[block.hashes[runs].argsort()]
                 numbers = np.minimum(self.hashes.searchsorted(block.hashes[runs]), len(seen) - 1)
                 new = (self.hashes[numbers] == block.hashes[runs]) & (seen[numbers] < 0)
                 # As unsigned numbers, the least of -1 and a place is the place.
@@ -83,26 +86,29 @@ class _Wanted:
 
 def find_leaks(curriculum: OpenCurriculum) -> list[Leak]:
     """One for each pair of a validation or test set and a corpus that is trained on."""
-    reader, splits = WordReader(curriculum.tokenizer), curriculum.splits
-    scored = {(name, of): each for name in splits for of, each in splits[name].items() if of != "train"}
-    distinct = {digest(each.identity): each for each in scored.values()}
-    sets = {key: _HeldOut.read(each, reader) for key, each in distinct.items()}
+    reader = WordReader(curriculum.tokenizer)
+    splits = curriculum.splits
+    scored = {(name, of): split for name in splits for of, split in splits[name].items() if of != "train"}
+    distinct = {digest(split.identity): split for split in scored.values()}
+    sets = {key: _HeldOut.read(split, reader) for key, split in distinct.items()}
     if not sets:
         return []
-    wanted, leaks = _Wanted(list(sets.values())), []
-    numbers = {key: _numbers_in(wanted.hashes, each.hashes) for key, each in sets.items()}
+    index = _HashIndex(list(sets.values()))
+    leaks = []
+    numbers = {key: _numbers_in(index.hashes, held_out.hashes) for key, held_out in sets.items()}
     for names in _trained_texts(curriculum):
         trained = splits[names[0]]["train"]
-        seen = wanted.first_seen(trained, reader, names[0])
+        seen = index.first_seen(trained, reader, names[0])
         for (name, of), split in scored.items():
             key = digest(split.identity)
-            leaks += [_leak(name, of, sets[key], each, trained, seen[numbers[key]]) for each in names]
+            leaks += [_leak(name, of, sets[key], alias, trained, seen[numbers[key]]) for alias in names]
     order: list[tuple[str, str]] = list(scored)
     return sorted(leaks, key=lambda leak: order.index((leak.corpus, leak.split)))
 
 
 def _numbers_in(distinct: NDArray[np.uint64], hashes: NDArray[np.uint64]) -> Ints:
-    order, numbers = hashes.argsort(), np.empty(len(hashes), np.int64)
+    order = hashes.argsort()
+    numbers = np.empty(len(hashes), np.int64)
     numbers[order] = distinct.searchsorted(hashes[order])
     return numbers
 
@@ -119,15 +125,18 @@ def _trained_texts(curriculum: OpenCurriculum) -> Iterator[list[str]]:
 def _leak(name: str, of: str, held_out: _HeldOut, trained_in: str, trained: Split, seen: Ints) -> Leak:
     """`seen` has the training token of each of the set's runs, or -1."""
     hits = np.flatnonzero(seen >= 0)
-    runs, found = np.diff(held_out.firsts), np.diff(hits.searchsorted(held_out.firsts))
-    leaked, example = np.flatnonzero(2 * found > runs), None
+    runs = np.diff(held_out.firsts)
+    found = np.diff(hits.searchsorted(held_out.firsts))
+    leaked = np.flatnonzero(2 * found > runs)
+    example = None
     if len(leaked):
         document = int(leaked[found[leaked].argmax()])
         own = hits[slice(*hits.searchsorted(held_out.firsts[document : document + 2]))]
         # The longest unbroken stretch is the copy. A stock phrase may have been seen elsewhere first.
         breaks = np.flatnonzero(np.diff(own, prepend=-2, append=-2) != 1)
         run = own[breaks[np.diff(breaks).argmax()]]
-        token, stop = int(held_out.tokens[run]), int(held_out.bounds[document + 1])
+        token = int(held_out.tokens[run])
+        stop = int(held_out.bounds[document + 1])
         text = trained.tokenizer.decode(held_out.split.stream.read(token, min(stop, token + _EXAMPLE_TOKENS)))
         example = LeakExample(
             text=" ".join(text.split())[:_EXAMPLE_CHARACTERS],

@@ -110,7 +110,7 @@ def make_plan(
         warnings.warn(note, LMDataWarning, stacklevel=3)
     return Plan(
         processes=settings.processes,
-        total_epochs=None if steps is None else sum(each.count or 0 for each in epochs),
+        total_epochs=None if steps is None else sum(planned.count or 0 for planned in epochs),
         total_steps=steps,
         total_tokens=_total(epochs, "tokens"),
         dropped_tokens=_total(epochs, "dropped_tokens"),
@@ -150,7 +150,8 @@ def _bounds(run: Run, followed: Followed, stages: list[PlannedStage]) -> Iterato
 def _epochs(run: Run, settings: RunSettings) -> Iterator[PlannedEpochs]:
     """The epochs that the run reaches. An endless stage's come many at a time, so any number is quick."""
     changes = [*settings.accumulation, *range(len(run.schedule.epochs))]
-    index, last_step = 0, run.last_step
+    index = 0
+    last_step = run.last_step
     while last_step is None or run.steps_before(index) < last_step:
         left = None if last_step is None else last_step - run.steps_before(index)
         planned = _epoch(run, index, left)
@@ -166,10 +167,12 @@ def _epochs(run: Run, settings: RunSettings) -> Iterator[PlannedEpochs]:
 
 
 def _epoch(run: Run, index: int, steps_left: int | None) -> PlannedEpochs:
-    epoch, batching = run.schedule[index], run.batching(index)
+    epoch = run.schedule[index]
+    batching = run.batching(index)
     steps = batching.steps if steps_left is None else min(batching.steps, steps_left)
     batches = min(batching.stop, steps * batching.accumulation)
-    rows, cut_short = batching.row_at(batches), steps < batching.steps
+    rows = batching.row_at(batches)
+    cut_short = steps < batching.steps
     mix = [
         PlannedShare(name, count, count * epoch.seq_len, count / max(1, rows), count / draw.extent.windows)
         for draw, (name, count) in zip(epoch.draws, epoch.rows_by_corpus(0, rows).items(), strict=True)
@@ -196,36 +199,37 @@ def _epoch(run: Run, index: int, steps_left: int | None) -> PlannedEpochs:
 
 def _merged(epochs: Iterator[PlannedEpochs]) -> list[PlannedEpochs]:
     merged: list[PlannedEpochs] = []
-    for each in epochs:
+    for planned in epochs:
         last = merged[-1] if merged else None
-        follows = last is not None and each.first_epoch == last.first_epoch + (last.count or 0)
+        follows = last is not None and planned.first_epoch == last.first_epoch + (last.count or 0)
         if (
             last
             and follows
             and last
-            == replace(each, first_epoch=last.first_epoch, first_step=last.first_step, count=last.count)
+            == replace(planned, first_epoch=last.first_epoch, first_step=last.first_step, count=last.count)
         ):
-            merged[-1] = replace(last, count=each.count and each.count + (last.count or 0))
+            merged[-1] = replace(last, count=planned.count and planned.count + (last.count or 0))
         else:
-            merged.append(each)
+            merged.append(planned)
     return merged
 
 
 def _total(epochs: list[PlannedEpochs], figure: str) -> int | None:
-    if any(each.count is None for each in epochs):
+    if any(planned.count is None for planned in epochs):
         return None
-    return int(sum(getattr(each, figure) * each.count for each in epochs))
+    return int(sum(getattr(planned, figure) * planned.count for planned in epochs))
 
 
 def _stages(run: Run, epochs: list[PlannedEpochs]) -> list[PlannedStage]:
-    ends = all(each.count is not None for each in epochs)
+    ends = all(planned.count is not None for planned in epochs)
     own: dict[str, list[PlannedEpochs]] = defaultdict(list)
     drawn: dict[str, list[tuple[int, PlannedShare]]] = defaultdict(list)
-    for each in epochs:
-        own[each.stage].append(each)
-        for part in each.mix:
-            drawn[part.stage].append((each.count or 0, part))
-    windows, stages = planned_windows(run), []
+    for planned in epochs:
+        own[planned.stage].append(planned)
+        for part in planned.mix:
+            drawn[part.stage].append((planned.count or 0, part))
+    windows = planned_windows(run)
+    stages = []
     for name, stage in run.curriculum.stages.items():
         splits = run.curriculum.splits.get(name, {})
         tokens = {of: split.stream.tokens for of, split in splits.items()}
@@ -253,8 +257,8 @@ def _mix(stage: StageSettings, epochs: list[PlannedEpochs]) -> list[PlannedMix]:
     if not epochs:
         return []
     tokens = Counter[str]()
-    for each in epochs:
-        tokens.update({part.stage: (each.count or 1) * part.tokens for part in each.mix})
+    for planned in epochs:
+        tokens.update({part.stage: (planned.count or 1) * part.tokens for part in planned.mix})
     total = max(1, tokens.total())
     asked = shares_at(stage, np.array(stage.knots if stage.is_ramped else [0], np.float64)).round(9).tolist()
     shares = dict(zip(stage.drawn, asked, strict=True))

@@ -32,7 +32,7 @@ def planned_order(run: Run, name: str) -> PlannedOrder | None:
 def _epochs_to_search(run: Run, name: str) -> Iterable[int]:
     schedule = run.schedule
     if not schedule.endless:
-        return [each.index for each in schedule.epochs if any(d.extent.corpus == name for d in each.draws)]
+        return [epoch.index for epoch in schedule.epochs if any(d.extent.corpus == name for d in epoch.draws)]
     # An endless stage has one leg. A bin that starts in an epoch's dropped rows is first served in the next.
     starts = run.curriculum.order[0].routes[0].legs[0].bin_starts * schedule[0].seq_len
     afters = [
@@ -44,7 +44,8 @@ def _epochs_to_search(run: Run, name: str) -> Iterable[int]:
 
 def _first_steps(run: Run, epoch: Epoch, name: str, count: int) -> Ints:
     """For each bin, the epoch's first step with a row of it in the corpus's first pass."""
-    steps, batching = np.full(count, _NEVER), run.batching(epoch.index)
+    steps = np.full(count, _NEVER)
+    batching = run.batching(epoch.index)
     for route in run.curriculum.order[epoch.index].routes:
         before = 0
         for leg in route.legs:
@@ -65,6 +66,6 @@ def _served_before(epoch: Epoch, numbers: list[int], ranks: Ints) -> Ints:
     for bit in reversed(range(epoch.rows.bit_length())):
         tried = np.minimum(rows + (1 << bit), epoch.rows)
         laid = epoch.gaps.laid(tried - 1) + 1
-        taken = sum(epoch.segments.rows_before(laid, np.full_like(laid, each)) for each in numbers)
+        taken = sum(epoch.segments.rows_before(laid, np.full_like(laid, number)) for number in numbers)
         rows = np.where(taken <= ranks, tried, rows)
     return rows

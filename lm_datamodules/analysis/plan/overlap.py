@@ -196,7 +196,8 @@ def _compare(
     held_out: Iterable[_Documents], trained: Iterable[_Documents]
 ) -> dict[tuple[_Documents, _Documents], _Match]:
     """The pairs that share documents. Each side's hashes are read once a pass, whatever the other holds."""
-    sets, trained = list(dict.fromkeys(held_out)), list(dict.fromkeys(trained))
+    sets = list(dict.fromkeys(held_out))
+    trained = list(dict.fromkeys(trained))
     matches: dict[tuple[_Documents, _Documents], _Match] = {}
     passes = -(-sum(each.count for each in sets) // HASHES_AT_ONCE)
     for remainder in range(passes):
@@ -204,21 +205,27 @@ def _compare(
         hashes, counts = map(np.concatenate, zip(*distinct, strict=True))
         order = hashes.argsort()
         owners = np.arange(len(sets)).repeat([len(each) for each, _ in distinct])[order]
-        hashes, counts, sieve = hashes[order], counts[order], np.zeros(_SIEVE, np.bool_)
+        hashes = hashes[order]
+        counts = counts[order]
+        sieve = np.zeros(_SIEVE, np.bool_)
         sieve[hashes % _SIEVE] = True
         for documents in trained:
-            seen, start = np.empty(0, np.int64), 0
+            seen = np.empty(0, np.int64)
+            start = 0
             for column in documents.hashes():
                 candidates = np.flatnonzero(sieve[column % _SIEVE])
                 firsts = hashes.searchsorted(column[candidates])
                 equals = hashes.searchsorted(column[candidates], "right") - firsts
-                entries, numbers = ranges(firsts, equals), start + candidates.repeat(equals)
+                entries = ranges(firsts, equals)
+                numbers = start + candidates.repeat(equals)
                 for owner, at, copies in zip(
                     *np.unique(owners[entries], return_index=True, return_counts=True), strict=True
                 ):
                     match = matches.setdefault((sets[owner], documents), _Match(documents.count))
-                    match.first, match.copies = min(match.first, int(numbers[at])), match.copies + int(copies)
-                seen, start = np.union1d(seen, entries), start + len(column)
+                    match.first = min(match.first, int(numbers[at]))
+                    match.copies = match.copies + int(copies)
+                seen = np.union1d(seen, entries)
+                start = start + len(column)
             found = np.bincount(owners[seen], counts[seen])
             for owner in np.flatnonzero(found):
                 matches[sets[owner], documents].found += int(found[owner])

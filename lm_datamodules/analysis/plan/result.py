@@ -200,7 +200,7 @@ class Plan:
             self._mix_table(),
             self._corpus_table(),
         ]
-        parts += [_order_table(each.name, each.order) for each in self.corpora if each.order]
+        parts += [_order_table(corpus.name, corpus.order) for corpus in self.corpora if corpus.order]
         parts += [self._decision_table(), self._bound_lines()]
         parts += ["\n".join(f"Note: {one_line(note)}" for note in self.notes), self._overlap_lines()]
         parts.append(leak_lines(self.leaks or []))
@@ -254,14 +254,17 @@ class Plan:
     def _rate_table(self) -> str:
         rows = [
             [
-                each.stage,
-                _span(each.first_step, each.steps),
-                *(f"{rate:.3g}" + "x" * each.relative for rate in (each.start, each.peak, each.end)),
+                planned.stage,
+                _span(planned.first_step, planned.steps),
+                *(
+                    f"{rate:.3g}" + "x" * planned.relative
+                    for rate in (planned.start, planned.peak, planned.end)
+                ),
             ]
-            for each in self.rates
+            for planned in self.rates
         ]
         key = "The learning rate in each stage's first step, at its highest, and in its last step."
-        if any(each.relative for each in self.rates):
+        if any(planned.relative for planned in self.rates):
             key += " x: times the optimizer's."
         return _table(["stage", "steps", "start", "peak", "end"], rows, (0, 1), key) if rows else ""
 
@@ -277,28 +280,31 @@ class Plan:
     def _corpus_table(self) -> str:
         header = ["corpus", "documents", "tokens", "validation", "drawn", "passes", "unique", "repeated"]
         rows = []
-        for each in self.corpora:
-            tail = max((cut.tail_tokens for cut in each.windows), default=None)
-            padding = [cut.padding_tokens / (cut.windows * cut.seq_len) for cut in each.windows]
+        for corpus in self.corpora:
+            tail = max((cut.tail_tokens for cut in corpus.windows), default=None)
+            padding = [cut.padding_tokens / (cut.windows * cut.seq_len) for cut in corpus.windows]
             rows.append(
                 [
-                    _some([each.name, *each.also_named], ", "),
-                    *map(_number, (each.documents, each.source_tokens, each.val_tokens, each.drawn_tokens)),
-                    "-" if each.passes is None else _passes(each.passes),
+                    _some([corpus.name, *corpus.also_named], ", "),
+                    *map(
+                        _number,
+                        (corpus.documents, corpus.source_tokens, corpus.val_tokens, corpus.drawn_tokens),
+                    ),
+                    "-" if corpus.passes is None else _passes(corpus.passes),
                     *(
-                        "~" * each.estimated + _number(count)
-                        for count in (each.unique_tokens, each.repeated_tokens)
+                        "~" * corpus.estimated + _number(count)
+                        for count in (corpus.unique_tokens, corpus.repeated_tokens)
                     ),
                     _number(tail),
                     f"{max(padding):.1%}" if padding else "-",
-                    each.source,
+                    corpus.source,
                 ]
             )
         key = "Drawn: tokens trained on, in any stage. Tail: tokens after the last window, never seen."
         return _table([*header, "tail", "padding", "source"], rows, (0, 10), key)
 
     def _decision_table(self) -> str:
-        rows = [[str(each.step), each.action, each.reason] for each in self.decisions]
+        rows = [[str(decision.step), decision.action, decision.reason] for decision in self.decisions]
         key = "The figures above follow these decisions. Each holds from its step on."
         return _table(["step", "decision", "reason"], rows, (1, 2), key) if rows else ""
 
@@ -318,11 +324,11 @@ class Plan:
 def _order_table(name: str, order: PlannedOrder) -> str:
     rows = [
         [
-            *map(_number, (number, each.documents, each.tokens)),
-            *(f"{score:.6g}" for score in (each.lowest, each.highest)),
-            "never" if each.first_step is None else str(each.first_step),
+            *map(_number, (number, order_bin.documents, order_bin.tokens)),
+            *(f"{score:.6g}" for score in (order_bin.lowest, order_bin.highest)),
+            "never" if order_bin.first_step is None else str(order_bin.first_step),
         ]
-        for number, each in enumerate(order.bins, start=1)
+        for number, order_bin in enumerate(order.bins, start=1)
     ]
     key = (
         f"Each pass over '{name}' goes through these bins, by {'falling' if order.descending else 'rising'} "

@@ -20,7 +20,7 @@ from lm_datamodules.trainer.position import Position
 
 
 class Followed(NamedTuple):
-    """A curriculum whose decisions are known up to `place`, and its schedule's state there."""
+    """A curriculum with a checkpoint's decisions, which reach to `place`, and its learning rates there."""
 
     curriculum: OpenCurriculum
     place: RunPlace
@@ -36,7 +36,7 @@ class Followed(NamedTuple):
 
 
 def follow(data: BaseDataModule, settings: RunSettings, ckpt_path: str | os.PathLike[str] | None) -> Followed:
-    """With a checkpoint, or a folder of them: its stores, its order and its decisions."""
+    """Open `data` as a resume from this checkpoint or folder would. Without one, as a new run would."""
     if ckpt_path is None:
         curriculum = ensure_open(data)
         log = curriculum.decisions
@@ -48,7 +48,8 @@ def follow(data: BaseDataModule, settings: RunSettings, ckpt_path: str | os.Path
     checkpoint = read_checkpoint(found)
     saved = checkpoint[CHECKPOINT_KEY]
     curriculum = _checked(data).open_for(found)
-    at, tokens = Position(**saved["position"]), History.from_dict(saved["history"]).tokens
+    at = Position(**saved["position"])
+    tokens = History.from_dict(saved["history"]).tokens
     accepted = resume(curriculum, saved["identity"], at.place, settings, step=at.step, tokens=tokens)
     return Followed(curriculum, accepted or at.place, SavedRates.of(checkpoint))
 

@@ -87,9 +87,11 @@ def render_as(
 ) -> list[bytes]:
     # The caller's own settings (LaTeX, a dark theme) stay out, and are back afterwards.
     with matplotlib.style.context(["default", _STYLE]):
-        figure, images = draw(comparison, panels), []
+        figure = draw(comparison, panels)
+        images = []
         for kind in formats:
-            image, dpi = io.BytesIO(), min(220, _MOST_PIXELS // figure.get_figheight())
+            image = io.BytesIO()
+            dpi = min(220, _MOST_PIXELS // figure.get_figheight())
             figure.savefig(image, format=kind, dpi=dpi, metadata=_UNDATED.get(kind))
             figure.set_layout_engine("none")
             images.append(image.getvalue())
@@ -117,7 +119,8 @@ def draw(comparison: Comparison, panels: Collection[str] = PANELS) -> Figure:
     count = len(sets) if len(sets) > 1 else len(sets) + rest
     columns = count if count <= 4 else 3 if count in (5, 6, 9) else 4
     second = columns * math.ceil(len(sets) / columns) if forgettable and len(sets) > 1 else len(sets)
-    rows, width = math.ceil((second + rest) / columns), max(columns, 2) * _PANEL_WIDTH
+    rows = math.ceil((second + rest) / columns)
+    width = max(columns, 2) * _PANEL_WIDTH
     timeline = Timeline(comparison, panel_width=width / columns - 0.75)
     height = rows * _PANEL_HEIGHT + len(timeline.ribbons) * RIBBON_HEIGHT + 0.45
     figure = Figure(figsize=(width, height), layout="constrained")
@@ -226,7 +229,8 @@ def _draw_group(axes: Axes, group: Group, name: str, metric: str, look: dict[str
     marked = np.isin(tokens, ends) | _isolated(mean)
     axes.plot(tokens, mean, markevery=marked.tolist(), **look)
     if len(curves) > 1:
-        low, high = values.min(axis=0), values.max(axis=0)
+        low = values.min(axis=0)
+        high = values.max(axis=0)
         axes.fill_between(tokens, low, high, color=look["color"], alpha=0.22, linewidth=0)
         # A mean over fewer seeds would jump, so where one has stopped the others go on singly.
         alone = np.convolve(np.isnan(mean), [1, 1, 1])[1:-1] > 0

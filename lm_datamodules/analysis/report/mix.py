@@ -46,7 +46,8 @@ def largest_corpora(runs: list[RecordedRun]) -> list[str]:
 
 def draw_decisions(axes: Axes, decisions: list[Decision], colour: str, level: int = 0) -> None:
     """Marks along the foot of a panel. A run may decide at every step, so near ones are drawn as one."""
-    end, foot = axes.get_xlim()[1], axes.get_xaxis_transform()
+    end = axes.get_xlim()[1]
+    foot = axes.get_xaxis_transform()
     for marker in dict.fromkeys(marker for marker, _ in MARKS.values()):
         own = {
             each.tokens * _MOST_MARKS // end: each.tokens
@@ -67,7 +68,8 @@ def draw_mix(axes: Axes, run: RecordedRun, corpora: list[str], names: list[str])
     totals = np.array([sum(part.values()) for part in parts], np.float64)
     tokens = np.array([[part.get(name, 0) for part in parts] for name in corpora], np.float64)
     if (rest := totals - tokens.sum(axis=0)).any():
-        tokens, names = np.vstack([tokens, rest]), [*names, "others"]
+        tokens = np.vstack([tokens, rest])
+        names = [*names, "others"]
     tops = np.vstack([np.zeros_like(totals), tokens.cumsum(axis=0) / totals])
     edges = np.append(0, totals.cumsum())
     areas = [

@@ -123,5 +123,6 @@ class _Shade:
     def __call__(self, column: int, value: float) -> float:
         if not math.isfinite(value):
             return 0
-        best, worst = min(self.means[column]), max(self.means[column])
+        best = min(self.means[column])
+        worst = max(self.means[column])
         return (value - best) / (worst - best) if worst > best else 0

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm_datamodules.analysis.compare.verdict import Verdict
-from lm_datamodules.analysis.report.sets import corpus_of, tell_sets_apart
+from lm_datamodules.analysis.report.sets import corpus_of, disambiguate_sets
 from lm_datamodules.decisions import Decision
 from lm_datamodules.errors import ConfigError, LMDataError
 from lm_datamodules.history import HISTORY_FILE, History, Validation
@@ -46,7 +46,8 @@ class RecordedRun:
 
     def leads_to(self, other: "RecordedRun") -> bool:
         """Whether `other` has this run's stages at the same places, as far as this run has come."""
-        mine, theirs = self.bands, other.bands
+        mine = self.bands
+        theirs = other.bands
         # Padding and dropped rows move a boundary a little from seed to seed.
         slack = other.history.tokens / 200
         if len(mine) > len(theirs) or (self.history.finished and len(mine) < len(theirs)):
@@ -158,7 +159,7 @@ def load_runs(arguments: Sequence[str | os.PathLike[str]]) -> Comparison:
 
 
 def comparison_of(groups: list[Group], notes: Sequence[str] = ()) -> Comparison:
-    of_sets = tell_sets_apart([(group.label, run.history) for group in groups for run in group.runs])
+    of_sets = disambiguate_sets([(group.label, run.history) for group in groups for run in group.runs])
     return Comparison(
         groups, unique([*of_sets, *notes, *(note for each in groups for note in _group_notes(each))])
     )

@@ -8,8 +8,8 @@ from lm_datamodules.errors import list_some
 from lm_datamodules.history import History
 
 
-def tell_sets_apart(runs: Sequence[tuple[str, History]]) -> Iterator[str]:
-    """Rename, in these labelled runs, the sets that share a name and no more. Yields a note on each."""
+def disambiguate_sets(runs: Sequence[tuple[str, History]]) -> Iterator[str]:
+    """Rename, in place, the sets that share a name but hold different text. Yields a note on each."""
     texts: dict[str, dict[str, list[tuple[str, History]]]] = defaultdict(lambda: defaultdict(list))
     for label, history in runs:
         for name, identity in history.sets.items():
@@ -27,8 +27,10 @@ def tell_sets_apart(runs: Sequence[tuple[str, History]]) -> Iterator[str]:
         for number, alike in enumerate(kinds.values()):
             own = f"{name} [{ascii_uppercase[number] if len(kinds) <= 26 else number + 1}]"
             shown.append(f"'{own}' for {list_some(dict.fromkeys(label for label, _ in alike), 4)}")
-            for validation in (each for _, history in alike for each in history.validations):
-                validation.sets = {own if key == name else key: each for key, each in validation.sets.items()}
+            for validation in (recorded for _, history in alike for recorded in history.validations):
+                validation.sets = {
+                    own if key == name else key: scores for key, scores in validation.sets.items()
+                }
         yield (
             f"The validation sets called '{name}' hold different documents, so the runs are not ranked on "
             f"them: they are shown apart, as {' and '.join(shown[:4])}. Give the runs one `val_source`."
@@ -42,5 +44,5 @@ def tell_sets_apart(runs: Sequence[tuple[str, History]]) -> Iterator[str]:
 
 
 def corpus_of(set_name: str) -> str:
-    """Its name before it was told apart. A corpus's name has no space."""
+    """The name without the suffix from `disambiguate_sets`. A corpus's name has no space."""
     return set_name.partition(" [")[0]

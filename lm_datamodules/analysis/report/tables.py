@@ -106,9 +106,13 @@ def matrix_rows(group: Group, sets: list[str]) -> list[MatrixRow]:
         latest = [
             validation
             for run in group.runs
-            for validation in [each for each in run.history.validations if each.stage == stage][-1:]
+            for validation in [recorded for recorded in run.history.validations if recorded.stage == stage][
+                -1:
+            ]
         ]
-        ends = [each for run in group.runs for each in run.history.stage_ends() if each.stage == stage]
+        ends = [
+            recorded for run in group.runs for recorded in run.history.stage_ends() if recorded.stage == stage
+        ]
         rows.append(MatrixRow(stage, bool(ends), _cells(ends or latest, sets, "bpb", len(group.runs))))
     return rows
 
@@ -152,6 +156,13 @@ def _stages(group: Group) -> list[str]:
 
 def _cells(validations: list[Validation], sets: list[str], metric: str, runs: int) -> list[Cell]:
     return [
-        Cell([each.sets[name][metric] for each in validations if metric in each.sets.get(name, {})], runs)
+        Cell(
+            [
+                recorded.sets[name][metric]
+                for recorded in validations
+                if metric in recorded.sets.get(name, {})
+            ],
+            runs,
+        )
         for name in sets
     ]

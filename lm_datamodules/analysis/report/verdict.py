@@ -13,16 +13,16 @@ def draw_contrasts(
     axes: Axes, contrasts: list[Contrast], look: Callable[[str], dict[str, Any]], fit: Callable[[str], str]
 ) -> None:
     """A row for each set, and in it a mark for each arm. It is hollow unless the difference is clear."""
-    sets = sorted(dict.fromkeys(each.set for each in contrasts), key=MEAN.__eq__)
-    arms = list(dict.fromkeys(each.arm for each in contrasts))
-    for each in contrasts:
-        height = sets.index(each.set) + 0.15 + 0.6 * ((arms.index(each.arm) + 0.5) / len(arms) - 0.5)
-        style = look(each.arm)
-        if each.outcome not in ("better", "worse"):
+    sets = sorted(dict.fromkeys(contrast.set for contrast in contrasts), key=MEAN.__eq__)
+    arms = list(dict.fromkeys(contrast.arm for contrast in contrasts))
+    for contrast in contrasts:
+        height = sets.index(contrast.set) + 0.15 + 0.6 * ((arms.index(contrast.arm) + 0.5) / len(arms) - 0.5)
+        style = look(contrast.arm)
+        if contrast.outcome not in ("better", "worse"):
             style |= {"markerfacecolor": "white", "markeredgecolor": style["color"], "markeredgewidth": 1}
-        if each.interval:
-            axes.plot(each.interval, [height] * 2, color=style["color"], linewidth=1.2)
-        axes.plot([each.difference or 0], [height], **style)
+        if contrast.interval:
+            axes.plot(contrast.interval, [height] * 2, color=style["color"], linewidth=1.2)
+        axes.plot([contrast.difference or 0], [height], **style)
     for number in range(0, len(sets), 2):
         axes.axhspan(number - 0.5, number + 0.5, color="#F4F4F4", linewidth=0, zorder=0)
     axes.axvline(0, color="#555555", linewidth=0.6, zorder=1)
