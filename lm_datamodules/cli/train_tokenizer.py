@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lm_datamodules.cli import COMMANDS
-from lm_datamodules.cli.config import config_parser, load_data
+from lm_datamodules.cli.config import load_data
+from lm_datamodules.config.parser import config_parser
 from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.errors import naming, printable
 from lm_datamodules.store.corpus import CorpusSupplies
@@ -25,7 +26,8 @@ def main(args: list[str]) -> None:
 
 def _training_texts(data: BaseDataModule) -> Iterator[str]:
     # The config's own tokenizer may be the one still to be trained.
-    tokenizer, cache = load_tokenizer("bytes"), Cache(data.shared.cache_dir)
+    tokenizer = load_tokenizer("bytes")
+    cache = Cache(data.shared.cache_dir)
     trained = {name for stage in data.stage_settings() if stage.seq_lens for name in stage.drawn}
     for settings, sources in data.declared():
         if settings.name in trained:

@@ -13,10 +13,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
-from lm_datamodules.cli.building import REFUSALS, naming_constructors, refused
-from lm_datamodules.cli.config import add_model_and_data, add_run_options, dump_yaml, parse
-from lm_datamodules.cli.places import ConfigPlace
-from lm_datamodules.cli.secrets import without_secrets
+from lm_datamodules.cli.config import parse
+from lm_datamodules.config.building import REFUSALS, naming_constructors, refused
+from lm_datamodules.config.loading import Subcommand
+from lm_datamodules.config.parser import add_model_and_data, add_run_options, dump_yaml
+from lm_datamodules.config.places import ConfigPlace
+from lm_datamodules.config.secrets import without_secrets
 from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.errors import ConfigError, LMDataWarning, did_you_mean
 from lm_datamodules.files.names import is_url, nearest_file, redact
@@ -63,7 +65,7 @@ class _CLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         assert isinstance(args, list)
-        self.config = parse(parser, args, self._parser(args[0]))
+        self.config = parse(parser, args[1:], Subcommand(args[0], self._parser(args[0])))
 
     def instantiate_classes(self) -> None:
         with naming_constructors(self.config[self.subcommand]):
@@ -213,17 +215,23 @@ class _LossTable(Callback):
         if not (trainer.is_global_zero and isinstance(history, History) and history.validations):
             return
         shown = [
-            each
-            for each in history.validations
-            if each.stage_end or not each.step or each is history.validations[-1]
+            validation
+            for validation in history.validations
+            if validation.stage_end or not validation.step or validation is history.validations[-1]
         ]
-        sets = list(dict.fromkeys(name for each in shown for name in each.sets))
+        sets = list(dict.fromkeys(name for validation in shown for name in validation.sets))
         rows: list[list[object]] = [["after stage", "step", "tokens", *sets]]
-        for each in shown:
-            losses = [f"{each.sets[name]['loss']:.3f}" if name in each.sets else "-" for name in sets]
-            label = each.stage if each.stage_end or history.finished else f"{each.stage} (so far)"
-            label = label if each.step or each.stage_end else "(start)"
-            rows.append([label, f"{each.step:,}", f"{each.tokens:,}", *losses])
+        for validation in shown:
+            losses = [
+                f"{validation.sets[name]['loss']:.3f}" if name in validation.sets else "-" for name in sets
+            ]
+            label = (
+                validation.stage
+                if validation.stage_end or history.finished
+                else f"{validation.stage} (so far)"
+            )
+            label = label if validation.step or validation.stage_end else "(start)"
+            rows.append([label, f"{validation.step:,}", f"{validation.tokens:,}", *losses])
         if trainer.progress_bar_callback is not None:  # A live bar would be drawn again below the table.
             trainer.progress_bar_callback.teardown(trainer, pl_module, "fit")
         print(f"\nValidation loss, in nats per token\n{format_table(rows)}", flush=True)

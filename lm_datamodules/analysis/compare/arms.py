@@ -1,0 +1,156 @@
+"""The configs that an experiment runs, each with its data opened and its run planned."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from jsonargparse import get_loader
+
+from lm_datamodules.analysis.compare.controls import Config, control_of
+from lm_datamodules.analysis.compare.fairness import planned_differences, set_differences
+from lm_datamodules.analysis.compare.served import Served
+from lm_datamodules.analysis.compare.verdict import CONTROLS, Control
+from lm_datamodules.analysis.plan.run import open_run
+from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.sets import validation_sets
+from lm_datamodules.config.layers import Layer, Override, PathLike, as_text, files_in, is_file, layers_of
+from lm_datamodules.config.loading import build_data, load_config
+from lm_datamodules.config.run import run_parser, run_settings
+from lm_datamodules.errors import ConfigError, prefixing
+from lm_datamodules.files.memo import digest
+from lm_datamodules.files.names import redact
+
+_SECTIONS = ("seed_everything", "trainer", "model", "data")
+_HIDDEN_OPTIONS = ("weights_only", "init_from", "checkpoint_minutes", "stage_checkpoints")
+
+
+class ArmSpec(NamedTuple):
+    """An arm as it was asked for, before its config is loaded."""
+
+    name: str
+    layers: Sequence[Layer]
+
+
+@dataclass(frozen=True)
+class Arm:
+    """`config` is whole, in plain values. `run` is its plan, and `served` what that trains on."""
+
+    name: str
+    config: Config
+    run: Run
+    served: Served
+
+    @classmethod
+    def load(cls, name: str, layers: Sequence[Layer]) -> "Arm":
+        """It tokenizes what the cache lacks, so that no run has to."""
+        parser = run_parser("compare")
+        parsed = load_config(parser, layers)
+        data = build_data(parsed)
+        settings = run_settings(parsed, data.num_epochs)
+        if parsed.ckpt_path is not None:
+            raise ConfigError(
+                "each run resumes by itself, so drop `ckpt_path`. For weights, use `init_from`."
+            )
+        run = open_run(data, settings)
+        if not run.last_step:
+            raise ConfigError("the run has no end. Give its stage `epochs`, or set `trainer.max_steps`.")
+        if not run.curriculum.having("val") or parsed.trainer.limit_val_batches == 0:
+            raise ConfigError(
+                "nothing is validated, so there is nothing to compare. Give it a validation set."
+            )
+        whole = get_loader("yaml")(parser.dump(parsed, skip_none=False))
+        config = {key: whole[key] for key in _SECTIONS if whole.get(key) is not None}
+        # The parser's dump leaves out the options that its help hides.
+        config |= {key: parsed[key] for key in _HIDDEN_OPTIONS if parsed[key] != parser.get_default(key)}
+        if "seed" not in config["data"].get("init_args", ()):
+            raise ConfigError(f"{config['data']['class_path']} takes no `seed`, which each run sets. Add it.")
+        return cls(name, config, run, Served.planned(run))
+
+    @property
+    def steers_itself(self) -> bool:
+        return any(stage.settings.steers_itself for stage in self.served.stages)
+
+    @cached_property
+    def contents(self) -> dict[str, str]:
+        """A hash of each corpus's tokens, which may change under a config that doesn't."""
+        return {
+            name: digest([splits[split].identity for split in ("train", "val") if split in splits])
+            for name, splits in self.run.curriculum.splits.items()
+        }
+
+    @cached_property
+    def samples(self) -> dict[str, tuple[str, int]]:
+        """The sets that are scored only in part, each with what tells that part from another."""
+        opened = self.run.curriculum
+        found = {}
+        limit = self.config["trainer"].get("limit_val_batches")
+        for name, identity in validation_sets(opened).items():
+            batching = opened.evaluation_batches(name, "val", self.run.settings).batching
+            step = batching.batch_size * batching.processes
+            batches = -(-batching.rows // step)
+            most = batches if limit is None else limit if limit > 1 or type(limit) is int else limit * batches
+            if (rows := min(batching.rows, int(most) * step)) < opened.evaluation_windows(name, "val").count:
+                found[name] = identity["rows"], rows
+        return found
+
+    def other_samples(self, other: "Arm") -> list[str]:
+        """The sets of which the two arms score different parts."""
+        mine = self.samples
+        theirs = other.samples
+        return [name for name in mine | theirs if mine.get(name) != theirs.get(name)]
+
+    def control(self, control: Control, served: Served) -> "Arm":
+        """This arm's control, which trains on the tokens of `served`. It raises if its plan differs."""
+        config = control_of(self.config, control, self.run, served)
+        devices = self.run.settings.processes // self.config["trainer"]["num_nodes"]
+        with prefixing(f"The `{control}` control"):
+            made = Arm.load(control, layers_of(config, {"devices": devices}))
+            sets = (validation_sets(arm.run.curriculum) for arm in (self, made))
+            if differences := [*planned_differences(served, made.served), *set_differences(*sets)]:
+                remedy = "Write the control yourself, and give it with --arm."
+                if any(
+                    corpus.order_by and corpus.packing != "concat"
+                    for corpus in self.run.curriculum.corpora.values()
+                ):
+                    remedy = "An order packs into other rows, so set the stages' `tokens_per_epoch`."
+                raise ConfigError(f"it would differ from the config in {', '.join(differences)}. {remedy}")
+            if sampled := self.other_samples(made):
+                raise ConfigError(
+                    f"`limit_val_batches` would score another part of '{sampled[0]}'. Use `val_tokens` "
+                    "instead, or set that corpus's `val_batch_size`."
+                )
+        return made
+
+
+def base_name(layers: Sequence[Layer]) -> str:
+    """The config's own arm is named after its first file, unless a control has that name."""
+    files = files_in(layers)
+    name = Path(files[0]).stem if files else "config"
+    return "config" if name in CONTROLS else name
+
+
+def varied_arms(layers: Sequence[Layer], keys: str, values: Sequence[object]) -> Iterator[ArmSpec]:
+    """An arm for each value. `keys` may list several with commas, which each value sets together."""
+    listed = [key.strip().lstrip("-") for key in keys.split(",")]
+    if not values or not all(listed):
+        raise ConfigError(f"Can't vary {keys!r}. Write KEY=A,B, as in --vary model.learning_rate=1e-3,3e-3.")
+    if seeded := {"data.seed", "data.init_args.seed", "seed_everything"}.intersection(listed):
+        raise ConfigError(f"Can't vary `{seeded.pop()}`, which each run sets to its own seed. Use --seeds.")
+    short = [key.removeprefix("data.stages.").removeprefix("data.corpora.") for key in listed]
+    label = short[0].removeprefix("model.") if len(short) == 1 else short[0].rpartition(".")[2]
+    for text in map(as_text, values):
+        further = [text if key == "config" else Override(key, text) for key in listed]
+        yield ArmSpec(f"{label}={redact(text, text)}", [*layers, *further])
+
+
+def arm_with_file(layers: Sequence[Layer], name: str, file: PathLike) -> ArmSpec:
+    """An arm with `file` in place of the first config file. Without a `name`, it takes the file's."""
+    replaced = list(layers)
+    first = next((index for index, layer in enumerate(layers) if is_file(layer)), None)
+    if first is None:
+        replaced.insert(0, file)
+    else:
+        replaced[first] = file
+    return ArmSpec(name or Path(file).stem, replaced)
