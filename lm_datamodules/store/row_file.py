@@ -14,7 +14,7 @@ import xxhash
 
 from lm_datamodules.errors import StoreError
 from lm_datamodules.files.mapping import MappedFile
-from lm_datamodules.files.writing import cache_file
+from lm_datamodules.files.writing import cache_file, sweep
 from lm_datamodules.ragged import Ints, running_total
 from lm_datamodules.store.folders import DAMAGED_SUFFIX
 
@@ -40,6 +40,7 @@ class Table:
         return bytes(MappedFile(str(self.path), 0).view[-8:]).hex()
 
     def _write(self, groups: Iterable[tuple[Ints, Ints]]) -> None:
+        sweep(self.path.parent, shared=True)  # What killed builds left, of this table or another.
         if read_table(self.path) is None:
             write_table(self.path, groups)
 
