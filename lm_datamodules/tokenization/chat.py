@@ -14,7 +14,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from lm_datamodules.documents import Chat, Remark
-from lm_datamodules.errors import BadRecordError, printable
+from lm_datamodules.errors import BadRecordError, TokenizerError, printable
 from lm_datamodules.tokenization.dialect import END_THINK, Dialect, Turn
 from lm_datamodules.tokenization.rendered import Place as Place  # A released path.
 from lm_datamodules.tokenization.rendered import RenderedChat, loss_mask
@@ -119,11 +119,14 @@ class ChatTemplate:
     def _run(self, messages: list[Turn], **variables: Any) -> str:
         # Jinja takes longer to import than a tokenizer takes to load.
         from lm_datamodules.tokenization.jinja import compile_template
+        from lm_datamodules.tokenization.sandbox import render
 
         template = compile_template(self._source)
         unset = {"add_generation_prompt": False, "tools": None, "documents": None}
         try:
-            return template.render({"messages": messages, **unset, **self._named_tokens, **variables})
+            return render(template, {"messages": messages, **unset, **self._named_tokens, **variables})
+        except TokenizerError:
+            raise  # Its limit. That is no fault of this record, and skipping would meet it on every other.
         except Exception as error:  # A template is a program, and can fail in any way.
             roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
             raise BadRecordError(

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lm_datamodules.errors import TokenizerError
+from lm_datamodules.tokenization.sandbox import LimitedSandbox
 
 # Ids must not change overnight. This is the day that Llama 3's templates assume when they have no clock.
 FIXED_DATE = datetime(2024, 7, 26)
@@ -42,14 +42,13 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 @lru_cache(maxsize=16)
 def compile_template(source: str) -> Template:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+    """The template, for `sandbox.render`."""
+    sandbox = LimitedSandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["generation_marks"] = ("", "")
     sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: FIXED_DATE.strftime(form))
     try:
-        return sandbox.from_string(source)
+        return sandbox.from_source(source)
     except TemplateError as error:
         raise TokenizerError(
             f"The chat template is not valid Jinja (line {getattr(error, 'lineno', 1)}: {error}). "
