@@ -1,7 +1,6 @@
 """Turns a list of messages into a `Chat`, or says why it is of no use."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from lm_datamodules.documents import NO_DETAILS, Chat, Details, Message, Remark, Skipped
@@ -147,13 +146,6 @@ def finished(
         tools = []
     details = details if any(each != NO_DETAILS for each in details) else ()
     return Chat(messages, assistant_only, details, as_json(tools) if tools else None, plain)
-
-
-def parse_chat(turns: Sequence[object], *, include_reasoning: bool, assistant_only: bool) -> Chat | None:
-    """The chat that `turns` spell, or None if a source would skip it. Kept for released callers."""
-    drafts = drafted(list(turns))
-    chat = finished(drafts, [], [], include_reasoning=include_reasoning, assistant_only=assistant_only)
-    return chat if isinstance(chat, Chat) else None
 
 
 def _shows(draft: Draft, include_reasoning: bool) -> bool:

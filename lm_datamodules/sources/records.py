@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from lm_datamodules.documents import Document, PieceReader, Remark, Skipped
 from lm_datamodules.errors import BadRecordError, list_some, printable
 from lm_datamodules.sources.columns import Field, fields_called
-from lm_datamodules.sources.columns import matching_columns as matching_columns  # A released path.
 from lm_datamodules.sources.filters import Filters, as_number, holds
 from lm_datamodules.sources.layouts import RecordLayout, RecordSettings
 

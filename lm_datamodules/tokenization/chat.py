@@ -16,8 +16,7 @@ from weakref import WeakKeyDictionary
 from lm_datamodules.documents import Chat, Remark
 from lm_datamodules.errors import BadRecordError, TokenizerError, printable
 from lm_datamodules.tokenization.dialect import END_THINK, Dialect, Turn
-from lm_datamodules.tokenization.rendered import Place as Place  # A released path.
-from lm_datamodules.tokenization.rendered import RenderedChat, loss_mask
+from lm_datamodules.tokenization.rendered import RenderedChat
 from lm_datamodules.tokenization.script import GENERATION_MARKS, REFUSED, Script
 from lm_datamodules.tokenization.specials import Specials
 from lm_datamodules.tokenization.turns import Marks, Stretch, TurnFinder, read_marks
@@ -33,8 +32,6 @@ CHAT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|turn|>assistant\\n' }}{% endif %}"
 )
-
-assistant_mask = loss_mask  # Its released name.
 
 _OTHER_TEMPLATE = "To train on it, use a template that keeps it."
 _EARLIER_REASONING = Remark.of("the chat template drops the reasoning of earlier turns.", mild=True)

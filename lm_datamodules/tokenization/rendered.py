@@ -46,9 +46,7 @@ class RenderedChat:
                 yield [*self.parts[max(index - 1, 0) : index], str(self.parts[index])[:offset]]
 
 
-def loss_mask(
-    chat: RenderedChat, ids: _Ids, probes: Iterator[_Ids], decode: _Decoder | None = None
-) -> NDArray[np.uint8]:
+def loss_mask(chat: RenderedChat, ids: _Ids, probes: Iterator[_Ids], decode: _Decoder) -> NDArray[np.uint8]:
     """1 on each token that is in the loss. Takes the ids of `chat.probes()` from `probes`."""
     special_ids = chat.parts[1::2]
     landmarks = np.flatnonzero(np.isin(ids, special_ids))
@@ -67,14 +65,12 @@ def loss_mask(
     return mask
 
 
-def _reach(ids: _Ids, origin: int, probe: _Ids, decode: _Decoder | None) -> tuple[int, bool]:
+def _reach(ids: _Ids, origin: int, probe: _Ids, decode: _Decoder) -> tuple[int, bool]:
     """The end of the tokens that lie wholly within a probe's text, and whether some of that is left over."""
     actual = ids[origin : origin + len(probe)]
     differing = np.flatnonzero(actual != probe[: len(actual)])
     if not len(differing):
         return origin + len(actual), False
-    if decode is None:
-        return origin + int(differing[0]), True
     # What follows can change how the text is split: "\n\n" is one token at the end, and two before a word.
     shared = max(int(differing[0]) - 1, 0)  # With the token before, as a decoder may trim its text's start.
     text, stop = decode(probe[shared:]), origin + int(differing[0])
