@@ -21,7 +21,7 @@ import xxhash
 from lm_datamodules.errors import LMDataError, LMDataWarning, SourceError, import_extra, printable
 from lm_datamodules.files.memo import Memo, digest
 from lm_datamodules.files.names import is_web, redact, shown
-from lm_datamodules.files.transfer import RangeReader, Unreachable, may_pass, retrying
+from lm_datamodules.files.transfer import RangeReader, Unreachable, is_retryable, retrying
 
 TIMEOUT_SECONDS = 30
 _UNKNOWN_SIZE = -1
@@ -294,7 +294,7 @@ def _reporting(url: str) -> Iterator[None]:
     except FileNotFoundError:
         raise Missing(f"{shown(url)} doesn't exist. Check the URL.") from None
     except Exception as error:
-        kind = Unreachable if may_pass(error) else SourceError
+        kind = Unreachable if is_retryable(error) else SourceError
         if not isinstance(error, urllib.error.HTTPError):
             cause = printable(redact(f"{type(error).__name__}: {error}", url))
             raise kind(

@@ -26,7 +26,7 @@ class Unreachable(SourceError):
     """No answer, as opposed to an answer that the file is gone or forbidden."""
 
 
-def may_pass(error: Exception) -> bool:
+def is_retryable(error: Exception) -> bool:
     """Whether asking again could help. Each fsspec back end has exception classes of its own."""
     if isinstance(error, urllib.error.HTTPError):
         return error.code >= 500 or error.code == 429
@@ -39,7 +39,7 @@ def retrying(attempt: Callable[[], _Value]) -> _Value:
         try:
             return attempt()
         except Exception as error:
-            if not may_pass(error):
+            if not is_retryable(error):
                 raise
         time.sleep(seconds)
     return attempt()

@@ -214,8 +214,8 @@ def _utf8(text: str, tokenizer: Tokenizer | None, origin: str, line: int) -> byt
 def _located(cause: object, reason: str, origin: str, line: int, lines_in: int = 0) -> BadRecordError:
     # A record's newlines are not always its file's: in JSON they are escapes on one line.
     within = f" (line {lines_in + 1:,} of the text that starts there)" if lines_in else ""
-    remedy = "" if "on_error" in str(cause) else " Fix the record, or set the source's `on_error` to 'skip'."
-    return BadRecordError(f"{origin}, line {line}{within}: {cause}{remedy}", reason)
+    remedy = "Fix the record, or set the source's `on_error` to 'skip'."
+    return BadRecordError(f"{origin}, line {line}{within}: {cause} {remedy}", reason)
 
 
 class _Text:
