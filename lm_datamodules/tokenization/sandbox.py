@@ -93,7 +93,7 @@ class LimitedSandbox(ImmutableSandboxedEnvironment):
             _count_characters(left * len(right))
         return super().call_binop(context, operator, left, right)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _budget.get().spend(1)
         if isinstance(function, LoopContext) and args:  # A recursive loop, given its next items.
             args = (_count_turns(args[0]), *args[1:])
@@ -102,7 +102,7 @@ class LimitedSandbox(ImmutableSandboxedEnvironment):
         return _count_size(super().call(context, function, *args, **kwargs))
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         """Jinja joins all output with this: a template's, a macro's and a block's."""
         kept = []
         characters = 0
@@ -124,11 +124,11 @@ class _AddCounting(NodeTransformer):
         node.iter = _filtered(node.iter, "_count_turns")
         return node
 
-    def visit_Add(self, node: nodes.Expr) -> nodes.Expr:
+    def visit_Add(self, node: nodes.Add) -> nodes.Expr:
         self.generic_visit(node)
         # In `a + b + c` the whole sum is the longest, so counting it alone is enough.
-        if isinstance(node, nodes.Add) and getattr(node.left, "name", None) == "_count_size":
-            node.left = node.left.node  # type: ignore[attr-defined]
+        if isinstance(node.left, nodes.Filter) and node.left.name == "_count_size":
+            node.left = node.left.node or node.left
         return _filtered(node, "_count_size")
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Expr:
@@ -136,7 +136,7 @@ class _AddCounting(NodeTransformer):
         return _filtered(node, "_count_size")
 
 
-def _filtered(node: nodes.Expr, name: str) -> nodes.Filter:
+def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
