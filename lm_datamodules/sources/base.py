@@ -1,16 +1,63 @@
-"""`Source`: its settings, and all that a subclass writes. `reading` has what the library does with one."""
+"""What every source has, and `Source`, the base of the sources of text."""
 
-from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from copy import copy
+from fractions import Fraction
+from functools import partial
+from inspect import isfunction
+from pathlib import Path
 from typing import Any, Literal
 
+from lm_datamodules.documents import PieceReader
 from lm_datamodules.errors import ConfigError
+from lm_datamodules.files.memo import Memo
 from lm_datamodules.sources.columns import checked_names
-from lm_datamodules.sources.filters import Operand, checked_filters
-from lm_datamodules.sources.reading import Readable
+from lm_datamodules.sources.filters import Filters, Operand, checked_filters
+from lm_datamodules.sources.layouts import RecordSettings
+from lm_datamodules.sources.records import (
+    CappedReader,
+    DocumentReader,
+    Record,
+    RecordReader,
+    Selection,
+    iterating,
+    survey,
+)
+
+# While a subclass's `read` runs under on_error="skip": the broken records that `super().read` skipped.
+skipped_records: ContextVar[list[Record] | None] = ContextVar("skipped_records", default=None)
+
+_END = object()
 
 
-class Source(Readable):
+class BaseSource(ABC):
+    """What text and ready-made tokens have in common. Every rank may call every method.
+
+    A `Source` adds documents to this, and a `TokenSource` adds token files.
+    """
+
+    _memo: Memo = Memo()
+
+    def attach(self, cache_dir: Path, refresh: bool = False) -> None:
+        """Say which local folder holds what is derived or fetched, and forget what is held in memory."""
+        self._memo = Memo(Path(cache_dir).absolute() / "inputs", refresh)
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """All that decides its documents or tokens, as JSON."""
+
+    @abstractmethod
+    def contents(self) -> frozenset[str]:
+        """Ids of the underlying data, such as files' hashes. Sources that share an id share text."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """One short line for people, without credentials."""
+
+
+class Source(BaseSource):
     """Where a stage's documents come from.
 
     A subclass writes `fingerprint` and `read`, and `pieces` if it can be read in parallel.
@@ -33,6 +80,20 @@ class Source(Readable):
         special_tokens: "parse" for text that is already rendered, in which a special token's spelling is that
             token. With "text", no record can put a special token into the data.
     """
+
+    # The defaults live on the class, so a subclass that never calls this __init__ still works.
+    text_column: str | None = None
+    filters: Filters | None = None
+    fraction_range: tuple[float, float] | None = None
+    max_docs: int | None = None
+    on_error: Literal["raise", "skip"] = "raise"
+    include_reasoning: bool = False
+    assistant_only: bool = False
+    # Private, since a subclass may already have attributes of these settings' names.
+    _prompt_columns: tuple[str, ...] | None = None
+    _answer_column: str | None = None
+    _parses_special_tokens: bool = False
+    _score_column: str | None = None
 
     def __init__(
         self,
@@ -93,6 +154,168 @@ class Source(Readable):
     def describe(self) -> str:
         """One short line for people, without credentials."""
         return type(self).__name__
+
+    # The rest is for the library. A user's subclass needs none of it.
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the documents. Defaults are left out, so that new settings change no key."""
+        settings = {
+            # Two of a user's classes may well both answer "v1".
+            "class": None if _is_ours(type(self)) else type(self).__name__,
+            "text_column": self.text_column,
+            "filters": self.filters,
+            "fraction_range": self.fraction_range and list(self.fraction_range),
+            "max_docs": self.max_docs,
+            "on_error": self.on_error if self.on_error != "raise" else None,
+            "include_reasoning": self.include_reasoning,
+            "assistant_only": self.assistant_only,
+            "prompt_columns": self._prompt_columns and list(self._prompt_columns),
+            "answer_column": self._answer_column,
+            "special_tokens": "parse" if self._parses_special_tokens else None,
+            **self._own_settings(),
+        }
+        fingerprint = self.fingerprint()
+        if not isinstance(fingerprint, str) or not fingerprint:
+            raise ConfigError(
+                f"{type(self).__name__}.fingerprint() must return a string that changes with the data, "
+                f"not {fingerprint!r}."
+            )
+        return {"data": fingerprint} | {name: value for name, value in settings.items() if value}
+
+    def contents(self) -> frozenset[str]:
+        """Ids of the underlying data, whatever the filters. Sources that share one share text."""
+        # A fingerprint such as "v1" means something only beside the classes that give it and that read.
+        classes = [kind for kind in type(self).__mro__ if not _is_ours(kind)]
+        naming = [kind for kind in classes if "fingerprint" in vars(kind)][:1]
+        reading = [kind for kind in classes if "read" in vars(kind)][-1:] if naming else []
+        return frozenset({" ".join([*map(qualified_name, naming + reading), self.fingerprint()])})
+
+    def readers(self) -> list[PieceReader]:
+        """One picklable reader of documents per piece, in order."""
+        pieces = self._record_readers()
+        selection = self._selection()
+        readers: list[PieceReader] = []
+        if self.fraction_range is None:
+            readers += (DocumentReader(piece, selection) for piece in pieces)
+        else:
+            counts = self._record_counts(pieces)
+            # Through str, 0.29 of 100 records is 29 of them; in floating point it is 28.
+            start, stop = (int(Fraction(str(bound)) * sum(counts)) for bound in self.fraction_range)
+            for piece, count in zip(pieces, counts, strict=True):
+                if max(start, 0) < min(stop, count):
+                    readers.append(DocumentReader(piece, selection, max(start, 0), min(stop, count)))
+                start, stop = start - count, stop - count
+        return readers if self.max_docs is None else [CappedReader(tuple(readers), self.max_docs)]
+
+    def explain_empty(self) -> str:
+        """Say what is there, when no document came out."""
+        found = survey(self._record_readers(), self._selection())
+        if self.fraction_range is not None:
+            found += f" Only the records in fraction_range {list(self.fraction_range)} are used."
+        return found
+
+    def own_split(self, split: Literal["val", "test"]) -> "Source | None":
+        """The source's own validation or test data, if it has any."""
+        return None
+
+    def branch(self) -> str | None:
+        """The name of the Hub branch that it reads, if any. A checkpoint keeps `pin()` under this name."""
+        return None
+
+    def pin(self) -> Any:
+        """The version of its data that this process sees, such as a commit, as JSON."""
+        return None
+
+    def adopt(self, pin: Any) -> None:
+        """Read the version that `pin()` gave on rank 0, or in the run that is resumed."""
+
+    def _own_settings(self) -> dict[str, Any]:
+        """A subclass's settings that decide its records. None stands for a default."""
+        return {}
+
+    def _origin(self, piece: Any) -> str:
+        """What errors call a piece."""
+        return self.describe() if piece is None else f"{self.describe()}, piece {piece!s:.80}"
+
+    def _records(self, piece: Any) -> Iterator[Record]:
+        """What `read` gives, numbered, with the broken records that it skipped in their places."""
+        origin = self._origin(piece)
+        line = self._first_line(piece)
+        broken: list[Record] = []
+
+        def noting_broken(step: Callable[..., Any], *arguments: Any) -> Any:
+            token = skipped_records.set(broken)
+            try:
+                return step(*arguments)
+            finally:
+                skipped_records.reset(token)
+
+        records = noting_broken(self.read, piece)
+        if isinstance(records, str | bytes | Mapping) or not isinstance(records, Iterable):
+            raise ConfigError(
+                f"{type(self).__name__}.read() must yield records, but it returned one "
+                f"{type(records).__name__}. Use yield, or return a list."
+            )
+        with iterating(records) as stream:
+            while (record := noting_broken(next, stream, _END)) is not _END:
+                while broken:
+                    yield broken.pop(0)
+                yield record, origin, line
+                line += 1
+        yield from broken
+
+    def _first_line(self, piece: Any) -> int:
+        return 1
+
+    def _record_readers(self) -> list[RecordReader]:
+        return [partial(self._records, piece) for piece in self.pieces()]
+
+    def _layout(self) -> object:
+        """Anything, besides the data, that moves the borders between pieces."""
+        return type(self).__name__
+
+    def _selection(self) -> Selection:
+        columns = self.text_column, self._prompt_columns, self._answer_column
+        reading = RecordSettings(*columns, self.include_reasoning, self.assistant_only)
+        return Selection(reading, self.filters, self.on_error, self._score_column)
+
+    def _named_columns(self) -> list[Any]:
+        """They help to find the header of a table, and so decide the number of records."""
+        named = [self._prompt_columns, self._answer_column]
+        return [self.text_column, *(named if any(named) else ())]
+
+    def _record_counts(self, pieces: list[RecordReader]) -> list[int]:
+        key = [self.fingerprint(), self._own_settings(), self._layout(), len(pieces)]
+        key += [] if _is_ours(type(self)) else [qualified_name(type(self))]
+        return list(self._memo.get("counts", key, lambda: [sum(1 for _ in piece()) for piece in pieces]))
+
+
+def check_attributes(source: Source) -> None:
+    for name, value in vars(source).items():
+        if isfunction(getattr(Source, name, None)) and not callable(value):
+            raise ConfigError(
+                f"`{name}` is a method that every Source needs. Give the attribute another name."
+            )
+
+
+def parses_special_tokens(source: Source) -> bool:
+    return source._parses_special_tokens
+
+
+def with_scores(source: Source, column: str) -> Source:
+    """The same source, whose readers give a `Score` before each document."""
+    scored = copy(source)
+    scored._score_column = column
+    return scored
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("lm_datamodules.")
+
+
+def qualified_name(kind: type) -> str:
+    # A spawned process knows the main script under another name.
+    return f"{kind.__module__.replace('__mp_main__', '__main__')}.{kind.__qualname__}"
 
 
 def _checked_range(bounds: object) -> tuple[float, float] | None:

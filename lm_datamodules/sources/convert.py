@@ -4,10 +4,9 @@ import os
 from typing import Any
 
 from lm_datamodules.errors import ConfigError
-from lm_datamodules.sources.base import Source
+from lm_datamodules.sources.base import Source, check_attributes
 from lm_datamodules.sources.files import FileSource
 from lm_datamodules.sources.objects import DatasetSource, is_dataset
-from lm_datamodules.sources.reading import check_attributes
 
 
 def as_source(value: object) -> Source:

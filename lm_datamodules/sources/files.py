@@ -13,11 +13,10 @@ from lm_datamodules.files import local, stdin
 from lm_datamodules.files.memo import digest
 from lm_datamodules.files.names import format_by_name, is_url, redact, shown
 from lm_datamodules.sources import finding
-from lm_datamodules.sources.base import Source
 from lm_datamodules.sources.formats.csv import TableSettings, checked_table
 from lm_datamodules.sources.formats.parser import Input, Parser, Span
 from lm_datamodules.sources.formats.text import END_OF_TEXT
-from lm_datamodules.sources.reading import Parsing
+from lm_datamodules.sources.parsed import ParsedSource
 from lm_datamodules.sources.records import RecordReader
 
 # These two are part of the store format: a half-built store reuses its pieces by number.
@@ -28,7 +27,7 @@ Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 Cut = Literal["auto", "file", "paragraphs", "lines"]
 
 
-class FileSource(Parsing, Source):
+class FileSource(ParsedSource):
     """Text, JSONL, JSON, CSV, TSV, Parquet or Arrow files, plain or compressed.
 
     Args:

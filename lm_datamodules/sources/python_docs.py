@@ -12,8 +12,7 @@ from typing import Any, Literal, get_args
 from lm_datamodules.errors import ConfigError, SourceError
 from lm_datamodules.files.local import hashed_files
 from lm_datamodules.files.memo import digest
-from lm_datamodules.sources.base import Source
-from lm_datamodules.sources.reading import Parsing
+from lm_datamodules.sources.parsed import ParsedSource
 from lm_datamodules.sources.records import Record, RecordReader
 
 DocsPart = Literal["docstrings", "reference", "code"]
@@ -24,7 +23,7 @@ _PART_CHARS = 1_000_000
 _PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "json", "logging", "unittest", "urllib")
 
 
-class PythonDocsSource(Parsing, Source):
+class PythonDocsSource(ParsedSource):
     """Text from the running Python's standard library. It differs from one Python version to the next.
 
     Args:

@@ -5,7 +5,7 @@ finds its smallest and largest id; the result is remembered until the file chang
 """
 
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from lm_datamodules.documents import ArrayFile, TokenFile
 from lm_datamodules.errors import ConfigError, SourceError
 from lm_datamodules.files.listing import reporting
-from lm_datamodules.files.memo import Memo, digest
+from lm_datamodules.files.memo import digest
 from lm_datamodules.files.names import is_url, normalized, redact, shown
 from lm_datamodules.files.writing import cache_file, make_room
-from lm_datamodules.sources.kinds import is_token_path
+from lm_datamodules.sources.base import BaseSource
 from lm_datamodules.token_files.checks import CheckedFile, check, is_whole, outside_vocabulary
 from lm_datamodules.token_files.fetching import Servers
 from lm_datamodules.token_files.finding import companions, find, suffix_of
@@ -28,31 +28,11 @@ from lm_datamodules.token_files.formats import SUFFIXES, read_header
 from lm_datamodules.token_files.header import FileGroup, Header
 from lm_datamodules.values import TokenCount, token_count
 
-__all__ = ["RandomTokenSource", "TokenArraySource", "TokenFileSource", "TokenSource", "is_token_path"]
-
 _BLOCK_TOKENS = 1 << 18
 
 
-class TokenSource(ABC):
-    """Token ids that need no tokenizing. Every rank may call every method."""
-
-    _memo: Memo = Memo()
-
-    def attach(self, cache_dir: Path, refresh: bool = False) -> None:
-        """Say which local folder holds what is derived or fetched, and forget what is held in memory."""
-        self._memo = Memo(Path(cache_dir).absolute() / "inputs", refresh)
-
-    @abstractmethod
-    def identity(self) -> dict[str, Any]:
-        """All that decides the tokens, as JSON and without paths."""
-
-    @abstractmethod
-    def contents(self) -> frozenset[str]:
-        """Ids of the underlying data. Sources that share one share tokens."""
-
-    @abstractmethod
-    def describe(self) -> str:
-        """One short line for people, without credentials."""
+class TokenSource(BaseSource):
+    """Token ids that need no tokenizing."""
 
     @abstractmethod
     def token_files(self, vocab_size: int) -> list[TokenFile]:

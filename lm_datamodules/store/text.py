@@ -13,8 +13,7 @@ from typing import Any, Literal, NamedTuple
 from lm_datamodules.documents import Chat, Remark, Skipped
 from lm_datamodules.errors import LMDataWarning, SourceError, StoreError, printable
 from lm_datamodules.files.memo import Memo, digest
-from lm_datamodules.sources.base import Source
-from lm_datamodules.sources.reading import parses_special_tokens, qualified_name, with_scores
+from lm_datamodules.sources.base import Source, parses_special_tokens, qualified_name, with_scores
 from lm_datamodules.sources.records import Score
 from lm_datamodules.store.build import Target, build, is_ready
 from lm_datamodules.store.folders import Cache, Folder, RemoteFolder

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from lm_datamodules.documents import Chat, Document, LongText, PieceReader, Remark
 from lm_datamodules.errors import BadRecordError, SourceError
-from lm_datamodules.sources.base import Source
+from lm_datamodules.sources.base import Source, parses_special_tokens
 from lm_datamodules.sources.hub.layout import HubLayout
 from lm_datamodules.sources.hub.source import HubSource
-from lm_datamodules.sources.reading import Parsing, parses_special_tokens
+from lm_datamodules.sources.parsed import ParsedSource
 from lm_datamodules.sources.records import Record, RecordReader, iterating
 
 _TITLE = re.compile(r" ?= [^=].* = ?\n")
@@ -30,7 +30,7 @@ class TinyShakespeareSource(HubSource):
         return super()._found_layout() | {"options": {"sample_by": "document"}}
 
 
-class WikiTextArticles(Parsing, Source):
+class WikiTextArticles(ParsedSource):
     """The articles in a source of WikiText's lines. One starts at ` = Title = ` between blank lines."""
 
     def __init__(self, lines: Source) -> None:

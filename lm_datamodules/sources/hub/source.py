@@ -11,7 +11,6 @@ from typing import Any, Literal
 from lm_datamodules.errors import ConfigError, LMDataWarning, SourceError, list_some, printable
 from lm_datamodules.files.memo import digest
 from lm_datamodules.files.names import redact
-from lm_datamodules.sources.base import Source
 from lm_datamodules.sources.formats.csv import TableSettings, checked_table
 from lm_datamodules.sources.hub import pieces as hub_pieces
 from lm_datamodules.sources.hub.client import HubFile
@@ -25,11 +24,11 @@ from lm_datamodules.sources.hub.subset import (
     checked_data_files,
     patterns_of,
 )
-from lm_datamodules.sources.reading import Parsing
+from lm_datamodules.sources.parsed import ParsedSource
 from lm_datamodules.sources.records import RecordReader
 
 
-class HubSource(Parsing, Source):
+class HubSource(ParsedSource):
     """A data set on the Hugging Face Hub, streamed at one commit. No code from the repository is run.
 
     The first commit resolved is recorded in the cache, and used until `lightning prepare --refresh`.
