@@ -10,14 +10,15 @@ from typing import Any, Literal
 from lm_datamodules.errors import ConfigError, SourceError, naming
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.settings import CorpusSettings
+from lm_datamodules.sources.base import Source
 from lm_datamodules.sources.convert import as_source
 from lm_datamodules.sources.kinds import is_token_path
 from lm_datamodules.sources.tokens import TokenFileSource, TokenSource
 from lm_datamodules.store.folders import Cache, LocalFolder
 from lm_datamodules.store.manifest import is_store
-from lm_datamodules.store.ready_made import StoreSupply, TokenSupply
-from lm_datamodules.store.supply import Split, SplitName, Supply, Terms
-from lm_datamodules.store.text import TextSupply
+from lm_datamodules.store.ready_made import StoreSplitBuilder, TokenSplitBuilder
+from lm_datamodules.store.supply import Split, SplitBuilder, SplitName, SplitSpec
+from lm_datamodules.store.text import TextSplitBuilder
 from lm_datamodules.tokenization.base import Tokenizer
 
 # A corpus's settings, and its sources by split.
@@ -25,7 +26,12 @@ Declared = tuple[CorpusSettings, dict[SplitName, Any]]
 
 
 class CorpusSupplies:
-    """`given` holds the corpus's `source`, `val_source` and `test_source` by split, where they are set."""
+    """A corpus's sources, which it prepares and opens as splits.
+
+    Attributes:
+        given: A builder for each of `source`, `val_source` and `test_source` that is set, by split.
+        kept: The keys of the stores that a checkpoint needs as they are.
+    """
 
     def __init__(
         self,
@@ -35,37 +41,40 @@ class CorpusSupplies:
         cache: Cache,
         refresh: bool = False,
     ) -> None:
-        self.settings, self._tokenizer, self._cache = settings, tokenizer, cache
-        self.kept: frozenset[str] = frozenset()  # The keys of the stores that a checkpoint needs as they are.
-        self.given = {split: _supply_of(value, cache, refresh) for split, value in given.items()}
+        self.settings = settings
+        self._tokenizer = tokenizer
+        self._cache = cache
+        self.kept: frozenset[str] = frozenset()
+        self.given = {split: _builder_for(value, cache, refresh) for split, value in given.items()}
 
     def pins(self) -> dict[SplitName, Any]:
-        """What other ranks must adopt to see the same data."""
+        """The version of each source that this rank sees. Other ranks `adopt` it, to read the same data."""
         with naming(self.settings):
-            return {split: supply.pin() for split, supply in self.given.items()}
+            return {split: source.pin() for split, source in self._text_sources.items()}
 
     def adopt(self, pins: dict[SplitName, Any]) -> None:
-        for split in self.given.keys() & pins.keys():
-            self.given[split].adopt(pins[split])
+        for split, source in self._text_sources.items():
+            if split in pins:
+                source.adopt(pins[split])
 
     @property
-    def on_branches(self) -> list[tuple[str, Supply]]:
-        """The supplies that read a branch of the Hub, each after its name."""
-        return [(branch, supply) for supply in self.given.values() if (branch := supply.branch())]
+    def on_branches(self) -> list[tuple[str, Source]]:
+        """Each source that reads a branch of the Hub, after the branch's name."""
+        return [(branch, source) for source in self._text_sources.values() if (branch := source.branch())]
 
     @property
     def val_fraction(self) -> float:
         """The fraction held out of `source`: none if there is a validation source."""
-        return 0.0 if "val" in self._supplies else float(self.settings.val_fraction)
+        return 0.0 if "val" in self._builders else float(self.settings.val_fraction)
 
     def prepare(self, executor: Executor | None = None, local_copy: bool = True) -> None:
-        for split, supply in self._supplies.items():
-            supply.prepare(self._terms(split), executor, local_copy)
+        for split, builder in self._builders.items():
+            builder.prepare(self._spec(split), executor, local_copy)
 
     def open(self) -> dict[SplitName, Split]:
         splits: dict[SplitName, Split] = {}
-        for split, supply in self._supplies.items():
-            splits |= supply.open(self._terms(split))
+        for split, builder in self._builders.items():
+            splits |= builder.open(self._spec(split))
         for name, opened in splits.items():
             if opened.stream.tokens < 2:
                 raise SourceError(
@@ -75,28 +84,43 @@ class CorpusSupplies:
         return splits
 
     def training_texts(self) -> Iterator[str]:
-        return self.given["train"].training_texts(self._terms("train"))
+        builder = self.given["train"]
+        if not isinstance(builder, TextSplitBuilder):
+            raise ConfigError("its source is ready-made tokens, which have no text. Leave it out.")
+        return builder.training_texts(self._spec("train"))
 
     def training_scores(self, split: Split, column: str) -> Iterator[float]:
-        return self.given["train"].training_scores(self._terms("train"), split, column)
+        builder = self.given["train"]
+        if not isinstance(builder, TextSplitBuilder):
+            raise ConfigError(
+                f"its source is ready-made tokens, which have no column {column!r}. Set `order_by` to "
+                "`length` or `compression`, or give the records as the source."
+            )
+        return builder.training_scores(self._spec("train"), split, column)
+
+    @property
+    def _text_sources(self) -> dict[SplitName, Source]:
+        sources = {split: builder.source for split, builder in self.given.items()}
+        return {split: source for split, source in sources.items() if isinstance(source, Source)}
 
     @cached_property
-    def _supplies(self) -> dict[SplitName, Supply]:
+    def _builders(self) -> dict[SplitName, SplitBuilder]:
         """Those given, and the training source's own splits. Lazy, because a pin may still be adopted."""
-        supplies = dict(self.given)
+        builders = dict(self.given)
+        train = self._text_sources.get("train")
+        if train is None:
+            return builders
         split: Literal["val", "test"]
         for split in ("val", "test"):
-            if (
-                split not in supplies
-                and "train" in supplies
-                and (own := self.given["train"].own_split(split))
-            ):
-                supplies[split] = own
-        return supplies
+            if split not in builders and (own := train.own_split(split)) is not None:
+                own.attach(self._cache.local)
+                own.adopt(train.pin())
+                builders[split] = TextSplitBuilder(own)
+        return builders
 
-    def _terms(self, split: SplitName) -> Terms:
+    def _spec(self, split: SplitName) -> SplitSpec:
         fraction = self.val_fraction if split == "train" else 0.0
-        return Terms(split, fraction, self.settings, self._tokenizer, self._cache, self.kept)
+        return SplitSpec(split, fraction, self.settings, self._tokenizer, self._cache, self.kept)
 
 
 def checked_sources(source: object, val_source: object, test_source: object) -> dict[SplitName, Any]:
@@ -112,17 +136,17 @@ def checked_sources(source: object, val_source: object, test_source: object) -> 
     return {split: value for split, value in given.items() if value is not None}
 
 
-def _supply_of(value: Any, cache: Cache, refresh: bool) -> Supply:
+def _builder_for(value: Any, cache: Cache, refresh: bool) -> SplitBuilder:
     """A plain path may be text, token files or one of our stores: only its content tells."""
     if isinstance(value, str | os.PathLike):
         folder = LocalFolder(Path(value).expanduser().absolute())
         if os.path.isdir(folder.path) and is_store(folder):
-            return StoreSupply(folder)
+            return StoreSplitBuilder(folder)
     if is_token_path(value, Memo(cache.local / "inputs", refresh)):
         value = TokenFileSource(value)
     if isinstance(value, TokenSource):
         value.attach(cache.local, refresh)
-        return TokenSupply(value)
+        return TokenSplitBuilder(value)
     source = as_source(value)
     source.attach(cache.local, refresh)
-    return TextSupply(source, cache)
+    return TextSplitBuilder(source)

@@ -21,6 +21,8 @@ from lm_datamodules.store.shard import SHARD_SUFFIX, Shard, read_footer
 
 MANIFEST = "manifest.json"
 FORMAT = 1
+# In `about`. Raise it when a correction changes how records are read: see `migrations/store_check.py`.
+READER_VERSION = {"reading": 2}
 _KIND = "lm-datamodules store"
 
 

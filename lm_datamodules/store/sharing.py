@@ -9,6 +9,7 @@ import numpy as np
 
 from lm_datamodules.errors import ConfigError, LMDataWarning, naming
 from lm_datamodules.files.memo import digest
+from lm_datamodules.sources.base import BaseSource, Source
 from lm_datamodules.store.corpus import CorpusSupplies
 from lm_datamodules.store.supply import Split, SplitName
 
@@ -25,24 +26,29 @@ def check_shared_rules(corpora: Sequence[CorpusSupplies]) -> None:
                     "would train on the other's validation text. Give both the same `val_fraction`, or a "
                     "`val_source`."
                 )
-            if one.val_fraction and (clash := one.given["train"].holdout_clash(other.given["train"])):
+            if one.val_fraction and (clash := _holdout_clash(_source(one), _source(other))):
                 raise ConfigError(f"{names} {clash}")
 
 
 def warn_of_trained_evaluation_files(corpora: Sequence[CorpusSupplies], trained: Collection[str]) -> None:
     """Compares whole files, which costs nothing. `plan` compares documents."""
     scored = [
-        (each, of) for each in corpora for of, given in each.given.items() if of != "train" and given.is_whole
+        (corpus, split)
+        for corpus in corpora
+        for split in corpus.given
+        if split != "train" and _is_used_whole(_source(corpus, split))
     ]
-    training = [each for each in corpora if each.settings.name in trained and each.given["train"].is_whole]
+    training = [
+        corpus for corpus in corpora if corpus.settings.name in trained and _is_used_whole(_source(corpus))
+    ]
     holders = _holders(training) if scored else {}
     for corpus, split in scored:
-        found = {each for content in corpus.given[split].contents() for each in holders.get(content, ())}
+        contents = _source(corpus, split).contents()
+        found = {holder for content in contents for holder in holders.get(content, ())}
         for other in sorted(found, key=training.index):
-            one, two = (f"{each.settings.noun} '{each.settings.name}'" for each in (corpus, other))
             warnings.warn(
-                f"The `{split}_source` of {one} is also in the `source` of {two}, so it may score training "
-                "text.",
+                f"The `{split}_source` of {corpus.settings.noun} '{corpus.settings.name}' is also in the "
+                f"`source` of {other.settings.noun} '{other.settings.name}', so it may score training text.",
                 LMDataWarning,
                 stacklevel=1,
             )
@@ -58,7 +64,8 @@ def check_tiny_holdouts(
     pairs: list[tuple[CorpusSupplies, ...]] = []
     for group in _sharing(corpora):
         distinct = {
-            digest([each.identity for each in splits[c.settings.name].values()]): c for c in reversed(group)
+            digest([split.identity for split in splits[corpus.settings.name].values()]): corpus
+            for corpus in reversed(group)
         }
         pairs += permutations(reversed(distinct.values()), 2)
     for one, other in pairs:
@@ -81,6 +88,31 @@ def check_tiny_holdouts(
         )
 
 
+def _source(corpus: CorpusSupplies, split: SplitName = "train") -> BaseSource:
+    return corpus.given[split].source
+
+
+def _is_used_whole(source: BaseSource) -> bool:
+    return not isinstance(source, Source) or (not source.filters and source.fraction_range is None)
+
+
+def _holdout_clash(one: BaseSource, other: BaseSource) -> str | None:
+    """Why two sources that share some data would hold out different text, if they would."""
+    first, second = one.identity(), other.identity()
+    if isinstance(one, Source):
+        if any(first.get(setting) != second.get(setting) for setting in ("split", "separator", "regrouped")):
+            return (
+                "but cut it into different documents, so one would train on the other's validation text. "
+                "Give both the same `split` and `separator`, or a `val_source`."
+            )
+    elif first != second:
+        return (
+            "in part, and each holds out the end of its own token files, which the other may train on. "
+            "Give both the same files, or a `val_source`."
+        )
+    return None
+
+
 def _sharing(corpora: Sequence[CorpusSupplies]) -> list[tuple[CorpusSupplies, ...]]:
     """The groups of corpora that have some file or other content in common."""
     with_source = [corpus for corpus in corpora if "train" in corpus.given]
@@ -96,6 +128,6 @@ def _holders(corpora: Sequence[CorpusSupplies]) -> dict[str, list[CorpusSupplies
     holders = defaultdict(list)
     for corpus in corpora:
         with naming(corpus.settings):
-            for content in corpus.given["train"].contents():
+            for content in _source(corpus).contents():
                 holders[content].append(corpus)
     return holders

@@ -1,21 +1,20 @@
-"""One interface to where a corpus's tokens come from: text, token files, or one of our own stores."""
+"""A split's tokens, and the interface that makes them from text, token files or one of our stores."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from lm_datamodules.errors import ConfigError
 from lm_datamodules.files.memo import digest
 from lm_datamodules.ragged import Ints
 from lm_datamodules.settings import CorpusSettings
+from lm_datamodules.sources.base import BaseSource
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.store.reader import Store
 from lm_datamodules.store.row_file import ROWS_SUFFIX
@@ -23,15 +22,22 @@ from lm_datamodules.token_files.stream import TokenStream
 from lm_datamodules.tokenization.base import Tokenizer
 
 SplitName = Literal["train", "val", "test"]
-_DECODED_RUN, _DECODED_RUNS = 2**16, 32
+_DECODED_RUN = 2**16
+_DECODED_RUNS = 32
 _GROUP_TOKENS = 2**22
 
 
 @dataclass(frozen=True)
 class Split:
-    """A corpus's training, validation or test tokens. `store` is None for ready-made token files.
+    """A corpus's training, validation or test tokens.
 
-    `is_outdated` if an earlier release read the source wrongly, and a checkpoint still needs those tokens.
+    Attributes:
+        stream: The tokens.
+        identity: All that decides them, and their number. A resume compares it with the checkpoint's.
+        description: The source, for messages.
+        tokenizer: The tokenizer that they belong to.
+        store: The store whose index describes them. None for token files, and for a store's held-out tail.
+        is_outdated: An earlier release misread the source, and a checkpoint still needs those tokens.
     """
 
     stream: TokenStream
@@ -63,20 +69,27 @@ class Split:
         return folder / f"{digest([self.identity, *key, *marks, *after])}{ROWS_SUFFIX}"
 
     def document_bounds(self) -> Iterator[Ints]:
-        """Some documents at a time: where the first starts, and where each ends. The last may be cut."""
-        stream, start = self.stream, 0
+        """The documents' borders, in blocks: the first one's start, then each one's end.
+
+        The last document ends with the stream, even if that cuts it.
+        """
+        stream = self.stream
+        start = 0
         groups = range(0, stream.tokens, _GROUP_TOKENS)
         by_group = (stream.document_ends(first, first + _GROUP_TOKENS) for first in groups)
         for ends in chain(self.store.ends() if self.store else by_group, [np.array([stream.tokens])]):
-            if len(ends := np.minimum(ends[: ends.searchsorted(stream.tokens) + 1], stream.tokens)):
-                yield np.append(start, ends)
-                if (start := int(ends[-1])) == stream.tokens:
-                    return
+            inside = np.minimum(ends[: ends.searchsorted(stream.tokens) + 1], stream.tokens)
+            if not len(inside):
+                continue
+            yield np.append(start, inside)
+            start = int(inside[-1])
+            if start == stream.tokens:
+                return
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What a supply is used for: as which split of which corpus, and with how much of it held out.
+class SplitSpec:
+    """What a source is wanted for: as which split of which corpus, and with how much of it held out.
 
     `kept` holds the keys of the stores that a checkpoint needs as they are.
     """
@@ -88,68 +101,20 @@ class Terms:
     cache: Cache
     kept: frozenset[str] = frozenset()
 
-    def opened(self, stream: TokenStream, recipe: dict[str, Any], about: str, store: Store | None) -> Split:
-        return Split(stream, {**recipe, "tokens": stream.tokens}, about, self.tokenizer, store)
+
+class SplitBuilder(Protocol):
+    """Turns one source into splits. There is one for text, one for token files and one for a store."""
+
+    @property
+    def source(self) -> BaseSource: ...
+
+    def prepare(self, spec: SplitSpec, executor: Executor | None, local_copy: bool) -> None:
+        """Put into the cache what `open` needs. Without `local_copy`, nothing is downloaded."""
+
+    def open(self, spec: SplitSpec) -> dict[SplitName, Split]:
+        """The split that `spec` names, and the validation split if some is held out."""
 
 
 def store_key(identity: dict[str, Any]) -> str:
     """The key of the store behind a split's `identity`."""
     return digest({name: value for name, value in identity.items() if name != "tokens"})
-
-
-class Supply(ABC):
-    """The defaults are those of ready-made tokens."""
-
-    @abstractmethod
-    def prepare(self, terms: Terms, executor: Executor | None, local_copy: bool) -> None:
-        """Put into the cache what `open` needs. Without `local_copy`, nothing is downloaded."""
-
-    @abstractmethod
-    def open(self, terms: Terms) -> dict[SplitName, Split]:
-        """Its split, and the validation split if some is held out."""
-
-    @abstractmethod
-    def identity(self) -> dict[str, Any]:
-        """All that decides its content."""
-
-    @abstractmethod
-    def contents(self) -> frozenset[str]:
-        """Ids of the underlying data. Supplies that share one share text."""
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether all of `contents` is used."""
-        return True
-
-    def holdout_clash(self, other: "Supply") -> str | None:
-        """Why a supply with some of the same contents would hold out other text, if it would."""
-        if self.identity() == other.identity():
-            return None
-        return (
-            "in part, and each holds out the end of its own token files, which the other may train on. "
-            "Give both the same files, or a `val_source`."
-        )
-
-    def own_split(self, split: Literal["val", "test"]) -> "Supply | None":
-        return None
-
-    def branch(self) -> str | None:
-        """The name of a moving version that `pin` fixes."""
-        return None
-
-    def pin(self) -> Any:
-        """What other ranks must `adopt` to see the same data, as JSON."""
-        return None
-
-    def adopt(self, pin: Any) -> None:  # noqa: B027
-        """Take on rank 0's `pin()`."""
-
-    def training_texts(self, terms: Terms) -> Iterator[str]:
-        raise ConfigError("its source is ready-made tokens, which have no text. Leave it out.")
-
-    def training_scores(self, terms: Terms, split: Split, column: str) -> Iterator[float]:
-        """The number in `column` for each of the split's documents, or NaN for a record that is skipped."""
-        raise ConfigError(
-            f"its source is ready-made tokens, which have no column {column!r}. Set `order_by` to `length` "
-            "or `compression`, or give the records as the source."
-        )

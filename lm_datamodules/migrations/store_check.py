@@ -20,12 +20,10 @@ from lm_datamodules.errors import BadRecordError, FormatError, printable
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.sources.base import Source
 from lm_datamodules.store.folders import Folder
-from lm_datamodules.store.manifest import Manifest, load_manifest
+from lm_datamodules.store.manifest import READER_VERSION, Manifest, load_manifest
 from lm_datamodules.store.parts import Holdout, Part, checked_documents, decide_holdout, route
 from lm_datamodules.store.piece import Encoder
 from lm_datamodules.store.shard import SHARD_SUFFIX, Shard, read_footer
-
-READING = {"reading": 2}
 
 # A large store is looked over at the starts of evenly spread shards.
 _SCREENED_TOKENS, _SCREENED_SHARDS = 2**27, 256
@@ -36,7 +34,7 @@ _CHATS_AT_ONCE = 512
 
 
 def is_current(manifest: Manifest) -> bool:
-    return READING.items() <= manifest.about.items()
+    return READER_VERSION.items() <= manifest.about.items()
 
 
 class _Difference(Exception):
@@ -44,8 +42,8 @@ class _Difference(Exception):
 
 
 @dataclass(frozen=True)
-class Inspector:
-    """For the stores of one source. It remembers what it has found in `memo`."""
+class StoreChecker:
+    """Checks the stores of one source. Each shard is checked once, since `memo` keeps the result."""
 
     source: Source
     encoder: Encoder
@@ -55,55 +53,60 @@ class Inspector:
     def fault_in(self, folders: dict[str, Folder], keys: list[str]) -> str | None:
         """What is wrong in these stores, by side, if anything. It raises if the source can't be read."""
         manifests = {side: load_manifest(folder) for side, folder in folders.items()}
-        old = {side: each for side, each in manifests.items() if each is None or not is_current(each)}
+        old = {side: found for side, found in manifests.items() if found is None or not is_current(found)}
         shards = [
-            _Stored(side, folders[side], shard) for side in old for shard in _all(folders[side], old[side])
+            _StoredShard(side, folders[side], shard)
+            for side in old
+            for shard in _shards_in(folders[side], old[side])
         ]
         if not shards:
             return None
-        found = self.memo.recall("reading", [keys, READING]) or {"fault": None, "right": []}
+        found = self.memo.recall("reading", [keys, READER_VERSION]) or {"fault": None, "right": []}
         right = set(found["right"])
-        unknown = [each for each in shards if each.shard.checksum not in right]
+        unknown = [stored for stored in shards if stored.shard.checksum not in right]
         if unknown and not found["fault"]:
             try:
                 if self._may_differ(unknown):
                     self._compare(unknown, next(filter(None, manifests.values()), None))
-                found["right"] += [each.shard.checksum for each in unknown]
+                found["right"] += [stored.shard.checksum for stored in unknown]
             except _Difference as difference:
                 found["fault"] = printable(str(difference))
             except (BadRecordError, FormatError) as error:
                 found["fault"] = f"it holds what is now refused ({str(error).rstrip('.')})"
-            self.memo.remember("reading", [keys, READING], found)
+            self.memo.remember("reading", [keys, READER_VERSION], found)
         fault: str | None = found["fault"]
         return fault
 
     def might_have_differed(self, folder: Folder, manifest: Manifest) -> bool:
         """Whether an earlier release might have filled this store otherwise."""
-        return self._may_differ([_Stored("", folder, shard) for shard in manifest.shards])
+        return self._may_differ([_StoredShard("", folder, shard) for shard in manifest.shards])
 
-    def _may_differ(self, shards: "list[_Stored]") -> bool:
+    def _may_differ(self, shards: "list[_StoredShard]") -> bool:
         """Whether they hold anything but plain text from a format whose reading is as it was."""
         tokenizer = self.encoder.tokenizer
         template, specials = tokenizer.chat_template, tokenizer.special_tokens
         if self.encoder.eos_id is None and template and not any(token in template for token in specials):
             return True  # Nothing would tell a chat from a text.
-        reasons = {reason for each in shards for reason in each.shard.skipped}
-        if sum(each.shard.tokens for each in shards) > _SCREENED_TOKENS:
+        reasons = {reason for stored in shards for reason in stored.shard.skipped}
+        if sum(stored.shard.tokens for stored in shards) > _SCREENED_TOKENS:
             reasons.discard("empty")  # Most large corpora have some, and few of those are instructions.
         if (
-            any(each.shard.masked for each in shards)
+            any(stored.shard.masked for stored in shards)
             or any(not reason.startswith((Remark.WARNING, Remark.MILD)) for reason in reasons)
             or _CORRECTED_FORMAT.search(str(self.source.identity()))
         ):
             return True
         sample = shards[:: -(-len(shards) // _SCREENED_SHARDS)]
-        return not all(self._is_plain(each, _SCREENED_TOKENS // len(sample)) for each in sample)
+        return not all(self._is_plain(stored, _SCREENED_TOKENS // len(sample)) for stored in sample)
 
-    def _is_plain(self, stored: "_Stored", limit: int) -> bool:
-        tokenizer, footer = self.encoder.tokenizer, stored.footer()
+    def _is_plain(self, stored: "_StoredShard", limit: int) -> bool:
+        """Whether its first `limit` tokens are plain text: no control token, table, archive or JSON."""
+        tokenizer = self.encoder.tokenizer
+        footer = stored.footer()
         if footer and any(map(_CORRECTED_FORMAT.search, footer[1])):
             return False
-        tokens, ends = stored.tokens(0, limit), stored.column("end").astype(np.int64)
+        tokens = stored.tokens(0, limit)
+        ends = stored.column("end").astype(np.int64)
         ends = ends[ends <= len(tokens)]
         starts = np.concatenate([[0], ends])
         is_control = np.zeros(tokenizer.vocab_size, bool)
@@ -127,32 +130,35 @@ class Inspector:
         openings = (tokenizer.decode(tokens[start : start + _OPENING_TOKENS]) for start in starts)
         return not any(map(_CORRECTED_OPENING.match, openings))
 
-    def _compare(self, shards: "list[_Stored]", manifest: Manifest | None) -> None:
-        readers, skips = self.source.readers(), self.source.on_error == "skip"
+    def _compare(self, shards: "list[_StoredShard]", manifest: Manifest | None) -> None:
+        readers = self.source.readers()
+        skips = self.source.on_error == "skip"
         holdout: Holdout | None = Holdout(**manifest.holdout) if manifest else Holdout(self.val_fraction)
         if manifest is None and self.val_fraction:
             holdout = decide_holdout(readers, self.encoder.tokenizer, skips, self.val_fraction)
-        if holdout is None or any(each.shard.pieces != len(readers) for each in shards):
+        if holdout is None or any(stored.shard.pieces != len(readers) for stored in shards):
             raise _Difference("its source now gives other documents")
-        pieces: dict[int, list[_Stored]] = defaultdict(list)
-        for each in shards:
-            pieces[each.shard.piece].append(each)
-        for piece, stored in pieces.items():
-            self._compare_piece(readers[piece], holdout, [_ShardCheck(each, self.encoder) for each in stored])
+        pieces: dict[int, list[_StoredShard]] = defaultdict(list)
+        for stored in shards:
+            pieces[stored.shard.piece].append(stored)
+        for piece, in_piece in pieces.items():
+            checks = [_ShardCheck(shard, self.encoder) for shard in in_piece]
+            self._compare_piece(readers[piece], holdout, checks)
 
     def _compare_piece(self, reader: PieceReader, holdout: Holdout, waiting: "list[_ShardCheck]") -> None:
         tokenizer = self.encoder.tokenizer
         with closing(checked_documents(reader, tokenizer, self.source.on_error == "skip")) as documents:
             for item in route(documents, holdout, tokenizer):
                 if not isinstance(item, Skipped):
-                    waiting = [each for each in waiting if each.stored.side != item[0] or each.take(item[1])]
+                    side, part = item
+                    waiting = [check for check in waiting if check.stored.side != side or check.take(part)]
                     if not waiting:
                         return
-        for each in waiting:
-            each.finish()
+        for check in waiting:
+            check.finish()
 
 
-def _all(folder: Folder, manifest: Manifest | None) -> list[Shard]:
+def _shards_in(folder: Folder, manifest: Manifest | None) -> list[Shard]:
     """Also the shards that no manifest lists, since a build would take them in."""
     if manifest is not None:
         return sorted((shard for found in manifest.survey(folder).values() for shard in found), key=_place)
@@ -166,7 +172,7 @@ def _place(shard: Shard) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredShard:
     """A shard that is read in ranges, since it may lie in object storage."""
 
     side: str
@@ -197,14 +203,17 @@ class _Stored:
 class _ShardCheck:
     """Takes all the parts of one side of a piece, and raises where those of its shard differ."""
 
-    def __init__(self, stored: _Stored, encoder: Encoder) -> None:
-        self.stored, self._encoder = stored, encoder
-        self._seen = self._row = 0
+    def __init__(self, stored: _StoredShard, encoder: Encoder) -> None:
+        self.stored = stored
+        self._encoder = encoder
+        self._seen = 0  # Parts of the piece so far.
+        self._row = 0  # The next row of the shard's index.
         self._chats: dict[int, Part] = {}  # By their rows in the index.
 
     def take(self, part: Part) -> bool:
         """Returns whether more are wanted."""
-        shard, (content, _, entry) = self.stored.shard, part
+        shard = self.stored.shard
+        content, _, entry = part
         self._seen += 1
         if self._seen > shard.start and entry is not None:
             if self._row < shard.documents and isinstance(content, Chat):
@@ -231,7 +240,9 @@ class _ShardCheck:
             return
         right = self._encoder.encode(list(chats.values()), opens_store=False)
         first, last = self._bounds[min(chats)], self._bounds[max(chats) + 1]
-        tokens, mask, start = self.stored.tokens(first, last), self.stored.mask(first, last), 0
+        tokens = self.stored.tokens(first, last)
+        mask = self.stored.mask(first, last)
+        start = 0
         for (row, (_, _, entry)), end in zip(chats.items(), right.index[:, 0].tolist(), strict=True):
             assert entry is not None
             there = slice(self._bounds[row] - first, self._bounds[row + 1] - first)
