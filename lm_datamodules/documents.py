@@ -59,13 +59,13 @@ class Chat:
     def texts(self) -> list[str]:
         """All that the record wrote, apart from the roles."""
         texts = [text for message in self.messages for text in message[1:]]
-        texts += [text for each in self.details for call in each.calls for text in call[:2]]
+        texts += [text for details in self.details for call in details.calls for text in call[:2]]
         return list(filter(None, [*texts, self.tools]))
 
     @property
     def is_masked(self) -> bool:
         """Whether some of it is outside the loss."""
-        return self.assistant_only or not all(each.trained for each in self.details)
+        return self.assistant_only or not all(details.trained for details in self.details)
 
 
 @dataclass(frozen=True)

@@ -70,14 +70,18 @@ class _Fetcher:
     """Every request is made by the pool's one thread, so `fetch` needn't be thread-safe."""
 
     def __init__(self, fetch: ReadAt, blocks: list[_Fetched], pool: Executor, used: int) -> None:
-        self._fetch, self._blocks, self._pool, self._used = fetch, blocks, pool, used
+        self._fetch = fetch
+        self._blocks = blocks
+        self._pool = pool
+        self._used = used
         self._untouched = deque(blocks)
 
     def read_at(self, start: int, count: int) -> bytes:
         pieces = []
         while count and (piece := self._some(start, count)):
             pieces.append(piece)
-            start, count = start + len(piece), count - len(piece)
+            start = start + len(piece)
+            count = count - len(piece)
         return b"".join(pieces)
 
     def _some(self, start: int, count: int) -> bytes:

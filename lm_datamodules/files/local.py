@@ -73,10 +73,13 @@ def hashed_files(names: list[str], memo: Memo, memo_key: object) -> list[LocalFi
     """These files with their content hashes. Only those whose stamps aren't remembered are read."""
     folder = os.path.join(os.getcwd(), "") if any(name[0] != "/" for name in names) else ""
     known: dict[str, str] = memo.recall("hashes", memo_key) or {}
-    statuses, seen_at = [_status_of(name) for name in names], time.time()
-    files, hashes = [], {}
+    statuses = [_status_of(name) for name in names]
+    seen_at = time.time()
+    files = []
+    hashes = {}
     for name, status in zip(names, statuses, strict=True):
-        path, stamp = name if name[0] == "/" else folder + name, stamp_of(status)
+        path = name if name[0] == "/" else folder + name
+        stamp = stamp_of(status)
         # ascii(), because JSON can't hold a file name that isn't UTF-8.
         if (content := known.get(key := f"{stamp} {path!a}")) is None:
             own_memo = memo if status.st_size >= _OWN_MEMO_BYTES else Memo()

@@ -42,7 +42,7 @@ def split_words(names: list[str]) -> list[frozenset[str]]:
     if not any(word in everything for word in SPLITS):  # The usual case, and much quicker for many files.
         return [frozenset()] * len(names)
     words = (re.findall(r"[A-Z]*[a-z]+|[A-Z]+", name[shared:]) for name in names)
-    return [frozenset(SPLITS.keys() & map(str.lower, each)) for each in words]
+    return [frozenset(SPLITS.keys() & map(str.lower, found)) for found in words]
 
 
 def is_url(location: str) -> bool:

@@ -71,7 +71,9 @@ class _Connection:
     """Reads one version of a file, and goes on where it was after a dropped connection."""
 
     def __init__(self, file: RemoteFile, **options: Any) -> None:
-        self._file, self._options, self._hasher = file, options, xxhash.xxh3_128()
+        self._file = file
+        self._options = options
+        self._hasher = xxhash.xxh3_128()
         self._stream: Any = None
 
     def read_at(self, start: int, count: int) -> bytes:
@@ -230,7 +232,8 @@ def _describe(url: str, version: str, size: int, permalink: str = "") -> RemoteF
 
 
 def _hashed(file: RemoteFile) -> RemoteFile:
-    hasher, size = xxhash.xxh3_128(), 0
+    hasher = xxhash.xxh3_128()
+    size = 0
     with closing(_Connection(file._replace(content=""))) as connection:
         while data := connection.read_at(size, _HASH_BYTES):
             hasher.update(data)

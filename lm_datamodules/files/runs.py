@@ -27,7 +27,8 @@ _ORIGIN = mmap.PAGESIZE
 _EVERYTHING = memoryview(Memory.from_address(_ORIGIN)).cast("B")[: 2**48].toreadonly()
 # NumPy can't count the bytes of that many items of 2**15 bytes. Runs so long are few, and are copied singly.
 _LONG = 15
-_RESIDENCY_PROBES, _MOST_ADVICE = 16, 2**16
+_RESIDENCY_PROBES = 16
+_MOST_ADVICE = 2**16
 
 
 class Runs:
@@ -48,9 +49,14 @@ class Runs:
         fill: int = 0,
     ) -> None:
         batches, rows, width = shape
-        self._addresses, self._sizes, self._maps = addresses, lengths * dtype.itemsize, maps
-        self._shape, self._dtype, self._fill = (rows, width), dtype, fill
-        sources, sizes = addresses - _ORIGIN, self._sizes
+        self._addresses = addresses
+        self._sizes = lengths * dtype.itemsize
+        self._maps = maps
+        self._shape = (rows, width)
+        self._dtype = dtype
+        self._fill = fill
+        sources = addresses - _ORIGIN
+        sizes = self._sizes
         apart = lengths > 0
         self._rows: Ints | None = None
         if width * dtype.itemsize < 2**_LONG and (whole := lengths == width).any():
@@ -59,7 +65,9 @@ class Runs:
             self._rows.reshape(-1)[targets[whole] // width] = sources[whole]
             apart &= ~whole
         if not apart.all():
-            sources, sizes, targets = sources[apart], sizes[apart], targets[apart]
+            sources = sources[apart]
+            sizes = sizes[apart]
+            targets = targets[apart]
 
         batch = targets // (rows * width)
         powers = np.minimum(np.frexp(sizes.astype(np.float64))[1] - 1, _LONG)
@@ -103,7 +111,7 @@ class Runs:
     def read_ahead(self) -> None:
         """Have the kernel read the runs in the background, unless they seem to be in the page cache."""
         probes = self._addresses[:: max(1, len(self._addresses) // _RESIDENCY_PROBES)].tolist()
-        if all(each.residency_known for each in self._maps[:_RESIDENCY_PROBES]) and all(
+        if all(mapped.residency_known for mapped in self._maps[:_RESIDENCY_PROBES]) and all(
             map(is_resident, probes)
         ):
             return
@@ -125,7 +133,8 @@ def joined(addresses: Ints, lengths: Ints, maps: Sequence[MappedFile], dtype: np
 
 def count_up_to(addresses: Ints, lengths: Ints, limits: Ints) -> Ints:
     """In each sorted array of int64, none of them empty, how many values are at most its limit."""
-    values, before = np.frombuffer(_EVERYTHING, np.int64), (addresses - _ORIGIN) // 8 - 1
+    values = np.frombuffer(_EVERYTHING, np.int64)
+    before = (addresses - _ORIGIN) // 8 - 1
     counts = np.zeros_like(lengths)
     for bit in reversed(range(int(lengths.max(initial=0)).bit_length())):
         tried = np.minimum(counts + (1 << bit), lengths)

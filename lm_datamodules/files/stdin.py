@@ -32,7 +32,8 @@ def spooled_stdin(folder: Path | None) -> LocalFile:
 
 
 def _spool(folder: Path) -> LocalFile:
-    path, hasher = temporary_path(folder), xxhash.xxh3_128()
+    path = temporary_path(folder)
+    hasher = xxhash.xxh3_128()
     # Unlike atexit, this also runs in a multiprocessing child, and never in a fork of the owner.
     Finalize(None, path.unlink, kwargs={"missing_ok": True}, exitpriority=0)
     with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as copy:

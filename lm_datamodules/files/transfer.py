@@ -49,8 +49,10 @@ class RangeReader(io.RawIOBase):
     """A file whose bytes come from `read_at`. If that reads ahead, `fetch` is a way to them that doesn't."""
 
     def __init__(self, read_at: ReadAt, size: int, fetch: ReadAt | None = None) -> None:
-        self._read_at, self._position = read_at, 0
-        self.size, self.fetch = size, fetch or read_at
+        self._read_at = read_at
+        self._position = 0
+        self.size = size
+        self.fetch = fetch or read_at
 
     def readable(self) -> bool:
         return True

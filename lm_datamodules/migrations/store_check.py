@@ -26,7 +26,8 @@ from lm_datamodules.store.piece import Encoder
 from lm_datamodules.store.shard import SHARD_SUFFIX, Shard, read_footer
 
 # A large store is looked over at the starts of evenly spread shards.
-_SCREENED_TOKENS, _SCREENED_SHARDS = 2**27, 256
+_SCREENED_TOKENS = 2**27
+_SCREENED_SHARDS = 256
 _OPENING_TOKENS = 16
 _CORRECTED_FORMAT = re.compile(r"(\.|'format': ')(csv|tsv|warc|wet|wat)\b", re.IGNORECASE)
 _CORRECTED_OPENING = re.compile(r"\s*(WARC/|\[\s*\{)")
@@ -84,7 +85,8 @@ class StoreChecker:
     def _may_differ(self, shards: "list[_StoredShard]") -> bool:
         """Whether they hold anything but plain text from a format whose reading is as it was."""
         tokenizer = self.encoder.tokenizer
-        template, specials = tokenizer.chat_template, tokenizer.special_tokens
+        template = tokenizer.chat_template
+        specials = tokenizer.special_tokens
         if self.encoder.eos_id is None and template and not any(token in template for token in specials):
             return True  # Nothing would tell a chat from a text.
         reasons = {reason for stored in shards for reason in stored.shard.skipped}
@@ -193,7 +195,8 @@ class _StoredShard:
         return self._read(self.shard.column("", name), 0, self.shard.documents)
 
     def _read(self, array: ArrayFile, start: int, stop: int) -> NDArray[Any]:
-        width, stop = np.dtype(array.dtype).itemsize, min(stop, array.count)
+        width = np.dtype(array.dtype).itemsize
+        stop = min(stop, array.count)
         first, last = array.offset + start * width, array.offset + stop * width
         return np.frombuffer(
             self.folder.read(self.shard.name, first, last) if start < stop else b"", array.dtype
@@ -235,7 +238,8 @@ class _ShardCheck:
             raise _Difference("it holds records that are now skipped")
 
     def _check_chats(self) -> None:
-        chats, self._chats = self._chats, {}
+        chats = self._chats
+        self._chats = {}
         if not chats:
             return
         right = self._encoder.encode(list(chats.values()), opens_store=False)

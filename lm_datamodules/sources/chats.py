@@ -140,11 +140,13 @@ def finished(
         Message(each.role, each.text, each.reasoning or None if _shows(each, include_reasoning) else None)
         for each in drafts
     )
-    details = tuple(Details(tuple(each.calls), each.call_id, each.name, bool(each.weight)) for each in drafts)
+    details = tuple(
+        Details(tuple(draft.calls), draft.call_id, draft.name, bool(draft.weight)) for draft in drafts
+    )
     tools = tools or [tool for draft in drafts for tool in draft.tools]
     if tools and drafts[0].role in ("system", "developer") and are_described_in(tools, drafts[0].text):
         tools = []
-    details = details if any(each != NO_DETAILS for each in details) else ()
+    details = details if any(detail != NO_DETAILS for detail in details) else ()
     return Chat(messages, assistant_only, details, as_json(tools) if tools else None, plain)
 
 

@@ -19,7 +19,8 @@ class Field(NamedTuple):
 
     def of(self, record: Mapping[Any, Any]) -> Any:
         """Its value, which is None below a null."""
-        value, within = record[self.column], self.within
+        value = record[self.column]
+        within = self.within
         while within and not is_null(value):
             holder = listed(from_json(value))
             if isinstance(holder, list):
@@ -30,7 +31,8 @@ class Field(NamedTuple):
             elif not isinstance(holder, Mapping):
                 raise self._missing(f"it meets {value!r:.60}, which has no fields")
             elif found := fields_called(holder, within):
-                value, within = holder[found[0].column], found[0].within
+                value = holder[found[0].column]
+                within = found[0].within
             else:
                 raise self._missing(f"the fields there are {list_some(holder)}")
         return None if within else value
@@ -49,7 +51,8 @@ def matching_columns(columns: Iterable[Any], name: str) -> list[Any]:
 
 def fields_called(columns: Iterable[Any], name: str) -> list[Field]:
     """A column may have dots in its own name, so the longest name that is a column wins."""
-    columns, head = list(columns), name
+    columns = list(columns)
+    head = name
     while head:
         if found := matching_columns(columns, head):
             return [Field(column, name[len(head) + 1 :]) for column in found]

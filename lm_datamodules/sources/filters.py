@@ -118,7 +118,8 @@ def _contains_any(value: object, needles: list[str]) -> bool:
     if isinstance(value, list | tuple):
         return any(_contains_any(item, needles) for item in value)
     if isinstance(value, LongText):
-        overlap, tail = max(map(len, needles)), ""
+        overlap = max(map(len, needles))
+        tail = ""
         for block in value.blocks():
             if _contains_any(tail + block, needles):
                 return True

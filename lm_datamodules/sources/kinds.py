@@ -40,9 +40,11 @@ def is_token_path(value: object, memo: Memo | None = None) -> bool:
         SourceError: It holds both, so that either answer would leave data out.
     """
     values: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(each, str | os.PathLike) for each in values):
+    if not all(isinstance(item, str | os.PathLike) for item in values):
         return False
-    tokens, texts, servers = None, None, Servers(memo or Memo())
+    tokens = None
+    texts = None
+    servers = Servers(memo or Memo())
     for location in map(normalized, values):
         is_folder = os.path.isdir(location)
         if names_tokens(location) and not is_folder:

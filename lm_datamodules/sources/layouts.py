@@ -60,7 +60,8 @@ class RecordLayout:
         def known(*names: str | None) -> list[Field]:
             return [field for name in filter(None, names) for field in fields_called(columns, name)]
 
-        self._columns, self._reading = columns, reading
+        self._columns = columns
+        self._reading = reading
         named_prompts = [known(name)[:1] for name in reading.prompt_columns or ()]
         self._named_prompts = [field for found in named_prompts for field in found]
         self.texts = known(reading.text_column) if reading.is_named else known(*TEXT_COLUMNS)
@@ -73,12 +74,11 @@ class RecordLayout:
         if reading.answer_column and not reading.text_column:
             self._prompts += others(*_CHAT_COLUMNS)
         self._answers = known(reading.answer_column) if reading.answer_column else others(*_ANSWERS)
-        self._inputs, self._history = others(*_INPUTS), others("history")
-        self._systems, self._tools, self._reasonings = (
-            others(*_SYSTEMS),
-            others(*_TOOLS),
-            others(*_REASONINGS),
-        )
+        self._inputs = others(*_INPUTS)
+        self._history = others("history")
+        self._systems = others(*_SYSTEMS)
+        self._tools = others(*_TOOLS)
+        self._reasonings = others(*_REASONINGS)
         self._labels = known(*(name for name in ("label", "kto_tag") if not fields_called(filtered, name)))
         self._whole = [] if reading.is_named else known(*_WHOLE)
         has_prompt = all(named_prompts) if reading.prompt_columns else self._prompts
@@ -157,7 +157,7 @@ class RecordLayout:
             )
             remarks.append(Remark.of(printable(f"{str(field)!r} {advice}")))
         if not self._reading.is_named:
-            others = [each for each in self._offered if each != field and not is_label(each, record)]
+            others = [other for other in self._offered if other != field and not is_label(other, record)]
             remarks += left_out(record, others, [text] if isinstance(text, str) else [])
         return text
 
@@ -166,10 +166,12 @@ class RecordLayout:
         if not fields and (first := _first(self._prompts, record)[0]):
             fields = [first, *(field for field in self._inputs if field != first)]
         values = {field: value for field in fields if not is_blank(value := _decoded(field, record))}
-        drafts, texts = list[Draft](), list[str]()
+        drafts = list[Draft]()
+        texts = list[str]()
         for field, value in values.items():
             if isinstance(value, Mapping) and "messages" in value:  # OpenAI's preference data
-                record, value = {**record, **value}, value["messages"]
+                record = {**record, **value}
+                value = value["messages"]
             if (items := _messages(field, value)) is not None:
                 drafts += drafted(items)
             else:
@@ -231,21 +233,26 @@ class RecordLayout:
         is_guess: bool = False,
     ) -> Content:
         """`drafts` with the record's system prompt, tools and answer. If `answered`, it must have one."""
-        reading, tools = self._reading, self._tools_of(record, remarks)
+        reading = self._reading
+        tools = self._tools_of(record, remarks)
         answers = [field for field in self._answers if field not in used]
         if answers and (answered or (drafts and drafts[-1].role != "assistant")):
             field, value = _first(answers, record)
             answer = _answer(field, value, tools) if field or answered else []
             if _holds_its_prompt(answer, drafts):
-                drafts, used = [each for each in drafts if each.role == "system" != answer[0].role], []
-            drafts, used = drafts + answer, [*used, *filter(None, [field])]
+                drafts = [draft for draft in drafts if draft.role == "system" != answer[0].role]
+                used = []
+            drafts = drafts + answer
+            used = [*used, *filter(None, [field])]
             thinker, thought = _first(self._reasonings, record)
             if thinker and isinstance(thought, str) and answer and not (drafts[-1].reasoning or is_plain):
-                drafts[-1].reasoning, used = thought, [*used, thinker]
+                drafts[-1].reasoning = thought
+                used = [*used, thinker]
         field, system = _first(self._systems, record)
         if field and drafts and drafts[0].role not in ("system", "developer"):
             with suppress(BadRecordError):  # Then it is named among the columns that are left out.
-                drafts, used = [*_system_turns(system), *drafts], [*used, field]
+                drafts = [*_system_turns(system), *drafts]
+                used = [*used, field]
         chat = finished(
             drafts,
             tools,
@@ -263,7 +270,9 @@ class RecordLayout:
             remarks += self._left_out(
                 record, drafts, used, task_columns(record) if answered or is_guess else ()
             )
-        remarks += [_disliked(each) for each in self._labels if plain_name(each.of(record)) in ("false", "0")]
+        remarks += [
+            _disliked(label) for label in self._labels if plain_name(label.of(record)) in ("false", "0")
+        ]
         return chat
 
     def _tools_of(self, record: Mapping[Any, Any], remarks: list[Remark]) -> list[Any]:
@@ -279,7 +288,7 @@ class RecordLayout:
     ) -> list[Remark]:
         # A column of text beside a chat is often the same chat, rendered.
         last = drafts[-1].text.strip()
-        rendered = [each for each in self.texts if each not in used and last in str(each.of(record))]
+        rendered = [column for column in self.texts if column not in used and last in str(column.of(record))]
         passed_over = _ANSWERS if self._reading.answer_column else ()
         others = [
             field
@@ -288,7 +297,7 @@ class RecordLayout:
             and plain_name(field) not in (*passed_over, "tools")
             and (field in self._systems or not is_label(field, record))
         ]
-        return left_out(record, others, [each for draft in drafts for each in (draft.text, draft.reasoning)])
+        return left_out(record, others, [text for draft in drafts for text in (draft.text, draft.reasoning)])
 
 
 def _messages(field: Field | None, value: object) -> list[Any] | None:
@@ -304,7 +313,7 @@ def _answer(field: Field | None, value: object, tools: list[Any]) -> list[Draft]
         return [Draft("assistant")]
     if (items := _messages(field, value)) is not None:
         return drafted(items)
-    offered = {each["function"].get("name") for each in tools if isinstance(each.get("function"), Mapping)}
+    offered = {tool["function"].get("name") for tool in tools if isinstance(tool.get("function"), Mapping)}
     if offered and (calls := calls_in(value)) and all(call.name in offered for call in calls):
         return [Draft("assistant", calls=calls)]
     if isinstance(items := listed(value), list) and len(items) == 1:
@@ -317,13 +326,13 @@ def _holds_its_prompt(answer: list[Draft], prompt: list[Draft]) -> bool:
     first = next((draft.role for draft in answer if draft.role != "system"), None)
     if first != "user" or not prompt:
         return False
-    return prompt[-1].role == "user" or {each.text for each in prompt} <= {each.text for each in answer}
+    return prompt[-1].role == "user" or {draft.text for draft in prompt} <= {draft.text for draft in answer}
 
 
 def _system_turns(value: object) -> list[Draft]:
     items = messages_in(value, "system", False)
     if items and is_message(items[0]):
-        return [replace(each, role="system") if len(items) == 1 else each for each in drafted(items)]
+        return [replace(draft, role="system") if len(items) == 1 else draft for draft in drafted(items)]
     if isinstance(value, Mapping) and not value.keys() & {"parts", "text"}:
         raise BadRecordError("not a system prompt")
     return drafted([{"role": "system", "content": value}])

@@ -22,7 +22,8 @@ _NAME_THEM = "Say which columns to train on: with prompt_columns and answer_colu
 def left_out(record: Mapping[Any, Any], fields: Iterable[Field], kept: list[str]) -> list[Remark]:
     """A remark on those of `fields` whose text isn't in `kept`."""
     fields = list(dict.fromkeys(fields))
-    whole, joined = set(kept), "\0".join(kept) if fields else ""
+    whole = set(kept)
+    joined = "\0".join(kept) if fields else ""
     lost = [
         str(field)
         for field in fields

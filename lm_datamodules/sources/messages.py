@@ -132,12 +132,14 @@ def _message(fields: dict[str, Any], role: str, number: int) -> Iterator[Draft]:
     if draft.weight and not all(_weight(_lowered(span), number) for span in spans):
         draft.remarks.append(_MARKED_IN_PART)
     if role == _CALLER and (calls := calls_in(content)):
-        draft.calls, content = calls, None
+        draft.calls = calls
+        content = None
     if draft.role == "assistant":
         thought = next((fields[key] for key in _REASONING_KEYS if _has_text(fields.get(key))), None)
         draft.reasoning = _all_text(thought, number)
         if fields.get("channel") == "analysis":
-            draft.reasoning, content = draft.reasoning + _all_text(content, number), None
+            draft.reasoning = draft.reasoning + _all_text(content, number)
+            content = None
     written: list[Any] = []
     for key in _CALL_KEYS:
         if not is_blank(value := fields.get(key)) and value != "null":
@@ -152,7 +154,8 @@ def _message(fields: dict[str, Any], role: str, number: int) -> Iterator[Draft]:
 
 def _filled(draft: Draft, content: object, number: int, ending: str = "") -> Iterator[Draft]:
     """`draft` with its content, after the results of tools that stand among its parts."""
-    content, results = listed(content), list[Draft]()
+    content = listed(content)
+    results = list[Draft]()
     if isinstance(content, str):
         draft.text = content
     elif draft.role == "tool" and not _are_parts(content):

@@ -104,7 +104,8 @@ class _Spool:
                     return
                 assert self._file is not None
                 self._file.seek(position)
-                item, position = pickle.load(self._file), self._file.tell()
+                item = pickle.load(self._file)
+                position = self._file.tell()
             yield item
 
     def _extend(self) -> bool:

@@ -77,7 +77,7 @@ class TokenFileSource(TokenSource):
         dtype: str | None = None,
     ) -> None:
         paths: list[Any] = list(path) if isinstance(path, list | tuple) else [path]
-        if not paths or not all(isinstance(each, str | os.PathLike) and os.fspath(each) for each in paths):
+        if not paths or not all(isinstance(item, str | os.PathLike) and os.fspath(item) for item in paths):
             raise ConfigError(
                 f"path must be a path, glob or URL, or a list of them, not {redact(repr(path))}."
             )
@@ -86,7 +86,7 @@ class TokenFileSource(TokenSource):
         self.path = path
         self.format = format
         self.dtype = _checked_dtype(dtype)
-        self._locations = [os.fspath(each) for each in paths]
+        self._locations = [os.fspath(item) for item in paths]
         self._files: list[CheckedFile] | None = None
 
     def attach(self, cache_dir: Path, refresh: bool = False) -> None:

@@ -70,7 +70,7 @@ def are_described_in(tools: list[Any], text: str) -> bool:
         isinstance(function, Mapping)
         and isinstance(function.get("description"), str)
         and str(function.get("name")) in text
-        and any(each in text for each in _spellings(function["description"]))
+        and any(spelling in text for spelling in _spellings(function["description"]))
         for function in functions
     )
 

@@ -85,7 +85,8 @@ def build(
             folder.tidy()
         if executor is not None:
             stack.enter_context(_explaining_dead_workers())
-        readers, skip_errors = source.readers(), source.on_error == "skip"
+        readers = source.readers()
+        skip_errors = source.on_error == "skip"
         known = next(filter(None, map(load_manifest, folders.values())), None)
         holdout: Holdout | None = Holdout(**known.holdout) if known else Holdout(val_fraction)
         if not known and val_fraction:
@@ -99,7 +100,7 @@ def build(
             with progress_bar(f"Tokenizing {label}") as bar:
                 jobs = _Jobs(readers, builds, encoder, holdout, skip_errors, bar)
                 jobs.run_here() if executor is None else jobs.run_on(executor)
-            if all(each.finish() for each in builds.values()):
+            if all(store.finish() for store in builds.values()):
                 return
         for folder in folders.values():
             folder.remove(list(folder.sizes()))
@@ -110,7 +111,9 @@ class _Build:
     """One store's shards so far."""
 
     def __init__(self, folder: Folder, target: Target, holdout: Holdout, pieces: int) -> None:
-        self.folder, self.need, self._whole_need = folder, target.need, target.need
+        self.folder = folder
+        self.need = target.need
+        self._whole_need = target.need
         old = load_manifest(folder)
         listed = old.shards if old else ()
         self.manifest = Manifest(target.recipe, target.about, asdict(holdout), pieces, listed)
@@ -190,7 +193,7 @@ class _Jobs:
 
     @property
     def _met(self) -> bool:
-        return all(each.need.met for each in self.builds.values())
+        return all(store.need.met for store in self.builds.values())
 
     @cached_property
     def _most_submitted(self) -> int:
@@ -200,9 +203,9 @@ class _Jobs:
         """How many pieces may be under way at once."""
         builds = self.builds.values()
         shared_bos = self.encoder.bos_id is not None and self.encoder.bos_id == self.encoder.eos_id
-        if shared_bos and not all(each.has_tokens for each in builds):
+        if shared_bos and not all(store.has_tokens for store in builds):
             return 1  # Only the store's first document takes a BOS, and its piece isn't known yet.
-        if any(each.need == Need() for each in builds):
+        if any(store.need == Need() for store in builds):
             return self._most_submitted
         # Under a budget, grow with the work done, so that at most as much again is wasted.
         return min(self._most_submitted, max(1, done))
@@ -213,14 +216,14 @@ class _Jobs:
             if self._met:
                 return
             requests = {
-                side: request for side, each in self.builds.items() if (request := each.request(piece))
+                side: request for side, store in self.builds.items() if (request := store.request(piece))
             }
             job = PieceJob(reader, piece, pieces, self.encoder, self.holdout, self.skip_errors, requests)
             yield piece, job if requests else None
 
     def _count(self, piece: int, written: dict[str, list[Shard]]) -> None:
-        for side, each in self.builds.items():
-            each.count(piece, written.get(side, []))
+        for side, store in self.builds.items():
+            store.count(piece, written.get(side, []))
         self.bar.set_postfix_str(f"piece {piece + 1} of {len(self.readers)}", refresh=False)
 
 

@@ -126,7 +126,8 @@ def _file_sizes(folder: Path) -> Iterator[tuple[str, int]]:
 
 
 def _describe(key: str, folder: Folder, sizes: dict[str, int], local_copy: bool) -> StoreSummary:
-    size, prefix = sum(sizes.values()), "local copy of " if local_copy else ""
+    size = sum(sizes.values())
+    prefix = "local copy of " if local_copy else ""
     try:
         manifest = load_manifest(folder)
     except StoreError:

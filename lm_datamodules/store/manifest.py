@@ -114,7 +114,8 @@ class Manifest:
 
     def rescanned(self, folder: Folder) -> "Manifest":
         """This manifest with the longest unbroken prefix that the folder holds now."""
-        found, shards = self.survey(folder), []
+        found = self.survey(folder)
+        shards = []
         for piece in range(self.pieces):
             run = chain(found[piece])
             shards += run
@@ -154,7 +155,8 @@ def chain(shards: Iterable[Shard], start: int = 0) -> list[Shard]:
     for shard in sorted(shards, key=lambda shard: (shard.start, shard.stop)):
         if shard.start in reached:
             reached.setdefault(end if shard.last else shard.stop, shard)
-    run, link = [], reached[max(reached)]
+    run = []
+    link = reached[max(reached)]
     while link is not None:
         run.append(link)
         link = reached[link.start]

@@ -63,7 +63,9 @@ def checked_documents(
     reader: PieceReader, tokenizer: Tokenizer, skip_errors: bool
 ) -> Generator[Checked | Skipped]:
     """A document's remarks come just before it."""
-    documents, remarks, control_tokens = reader(), list[Remark](), _ControlTokens(tokenizer)
+    documents = reader()
+    remarks = list[Remark]()
+    control_tokens = _ControlTokens(tokenizer)
     try:
         for document in documents:
             if isinstance(document, Skipped):
@@ -109,7 +111,8 @@ def decide_holdout(
     readers: Iterable[PieceReader], tokenizer: Tokenizer, skip_errors: bool, fraction: float
 ) -> Holdout | None:
     """Read until both sides have a document, or fall back as for a tiny source. None if there is no text."""
-    threshold, sides = _threshold(fraction), set()
+    threshold = _threshold(fraction)
+    sides = set()
     lowest: Checked | None = None
     distinct = False
     for reader in readers:
@@ -172,19 +175,25 @@ def _check(document: Document, tokenizer: Tokenizer, remarks: list[Remark]) -> C
     if isinstance(content, Chat):
         size = len(_utf8("".join(content.texts()), tokenizer, origin, line))
         labels = [message.role for message in content.messages]
-        labels += [label or "" for each in content.details for label in (each.name, each.call_id)]
-        labels += [call.id or "" for each in content.details for call in each.calls]
+        labels += [label or "" for details in content.details for label in (details.name, details.call_id)]
+        labels += [call.id or "" for details in content.details for call in details.calls]
         _utf8("".join(labels), None, origin, line)
         try:
             remarks += tokenizer.check_chat(content)
         except BadRecordError as error:
             raise _located(error, error.reason, origin, line) from None
         return content, 0, Entry(xxhash.xxh3_64_intdigest(_hashed(content)), size, origin, line)
-    running, length, size, block_line, short = xxhash.xxh3_64(), 0, 0, line, ""
+    running = xxhash.xxh3_64()
+    length = 0
+    size = 0
+    block_line = line
+    short = ""
     for block in content.blocks():
         data = _utf8(block, tokenizer, origin, block_line)
         running.update(data)
-        length, size, block_line = length + len(block), size + len(data), block_line + count_newlines(data)
+        length = length + len(block)
+        size = size + len(data)
+        block_line = block_line + count_newlines(data)
         short = short + block if length <= LONG_DOCUMENT else ""
     return short or content, length, Entry(running.intdigest(), size, origin, line)
 
@@ -194,7 +203,7 @@ def _hashed(chat: Chat) -> bytes:
     if chat.plain:
         return "".join(chat.texts()).encode()
     return orjson.dumps(
-        [[*message[:2], *(call[:2] for call in each.calls)] for message, each in chat.turns()]
+        [[*message[:2], *(call[:2] for call in details.calls)] for message, details in chat.turns()]
     )
 
 
@@ -222,13 +231,16 @@ class _Text:
     """Hands out exactly as many characters as asked, however the blocks were cut."""
 
     def __init__(self, blocks: Iterator[str]) -> None:
-        self._blocks, self._block, self._at = blocks, "", 0
+        self._blocks = blocks
+        self._block = ""
+        self._at = 0
         self.taken = 0
 
     def peek(self, count: int) -> str:
         """Up to so many of the next characters."""
         while len(self._block) - self._at < count and (block := next(self._blocks, None)) is not None:
-            self._block, self._at = self._block[self._at :] + block, 0
+            self._block = self._block[self._at :] + block
+            self._at = 0
         return self._block[self._at : self._at + count]
 
     def take(self, count: int) -> str:
@@ -239,7 +251,8 @@ class _Text:
                 block = next(self._blocks, None)
                 if block is None:
                     raise SourceError("A long document changed while it was being read. Run again.")
-                self._block, self._at = block, 0
+                self._block = block
+                self._at = 0
             taken.append(self._block[self._at : self._at + count])
             self._at += len(taken[-1])
             count -= len(taken[-1])
@@ -249,16 +262,22 @@ class _Text:
 def _cut(source: _Text, count: int, whole: Entry, tokenizer: Tokenizer) -> Iterator[Part]:
     """The next `count` characters as a document of their own, in parts. No parsed special token is cut."""
     longest = max(map(len, tokenizer.special_tokens), default=0) * tokenizer.parses_special_tokens
-    running, size, first, text = xxhash.xxh3_64(), 0, True, ""
+    running = xxhash.xxh3_64()
+    size = 0
+    first = True
+    text = ""
     while count or text:
         more = min(count, LONG_DOCUMENT + 1 - len(text))
-        text, count = text + source.take(more), count - more
+        text = text + source.take(more)
+        count = count - more
         place = _cut_place(text) if len(text) > LONG_DOCUMENT else len(text)
         if longest:
             place = tokenizer.after_special_token(text + source.peek(longest), place)
             more = max(place - len(text), 0)
-            text, count = text + source.take(more), max(count - more, 0)
-        part, text = text[:place], text[place:]
+            text = text + source.take(more)
+            count = max(count - more, 0)
+        part = text[:place]
+        text = text[place:]
         data = part.encode()
         running.update(data)
         size += len(data)

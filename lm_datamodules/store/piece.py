@@ -56,7 +56,10 @@ class Encoder:
         every_bos = self.bos_id is not None and self.bos_id != self.eos_id
 
         arrays: list[NDArray[Any]] = []
-        masks, index, origins, position = [], [], [], 0
+        masks = []
+        index = []
+        origins = []
+        position = 0
         for content, first, entry in parts:
             ids, mask = next(chat_ids) if isinstance(content, Chat) else (next(text_ids), None)
             if isinstance(content, Chat) and not content.plain:
@@ -159,8 +162,11 @@ class _Writer:
         skipped: Counter[str],
         report: Callable[[int], object] | None,
     ) -> None:
-        self._job, self._request, self._pool = job, request, pool
-        self._skipped, self._report = skipped, report
+        self._job = job
+        self._request = request
+        self._pool = pool
+        self._skipped = skipped
+        self._report = report
         self.written: list[Shard] = []
         self._need = request.need
         self._seen = 0
@@ -195,7 +201,8 @@ class _Writer:
         if self._batch:
             opens_store = self._request.opens_store and self._seen == len(self._batch)
             self._encoding.append(self._pool.submit(self._job.encoder.encode, self._batch, opens_store))
-            self._batch, self._batch_size = [], 0
+            self._batch = []
+            self._batch_size = 0
 
     def close_shard(self, last: bool) -> None:
         if self._seen < self._start:
@@ -204,7 +211,8 @@ class _Writer:
                 "under the same fingerprint. Change the fingerprint or `cache_key` whenever the data changes."
             )
         self._submit(waiting=0)
-        job, file = self._job, self._open_file()
+        job = self._job
+        file = self._open_file()
         place = {"piece": job.piece, "pieces": job.pieces, "start": self._start, "stop": self._seen}
         self.written.append(file.commit(**place, last=last, skipped=dict(self._skipped)))
         self._file = None

@@ -76,7 +76,8 @@ class Store:
         if number >= self._document_bounds[-1]:
             return StoredDocument(number)  # The budget ended in it, before its index row was written.
         index = bisect_right(self._document_bounds, number) - 1
-        shard, row = self._shards[index], number - self._document_bounds[index]
+        shard = self._shards[index]
+        row = number - self._document_bounds[index]
         if index not in self._origins:
             footer = read_footer(self.folder, shard.name, shard.size)
             self._origins[index] = footer[1] if footer else []

@@ -56,7 +56,9 @@ class Table:
 
 def write_table(path: Path, groups: Iterable[tuple[Ints, Ints]]) -> None:
     """Each group has its spans in row order, and the number of spans in each of its rows."""
-    checksum, spans, rows = xxhash.xxh3_64(), 0, 0
+    checksum = xxhash.xxh3_64()
+    spans = 0
+    rows = 0
     with cache_file(path) as file, tempfile.TemporaryFile(dir=path.parent) as firsts:
 
         def write(data: Any) -> None:
@@ -66,7 +68,8 @@ def write_table(path: Path, groups: Iterable[tuple[Ints, Ints]]) -> None:
         for group, counts in groups:
             write(np.ascontiguousarray(group, "<i8").reshape(-1).data)
             firsts.write((spans + running_total(counts)[:-1]).astype("<i8").data)
-            spans, rows = spans + len(group), rows + len(counts)
+            spans = spans + len(group)
+            rows = rows + len(counts)
         firsts.seek(0)
         while block := firsts.read(1 << 20):
             write(block)

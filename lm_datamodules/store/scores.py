@@ -41,7 +41,8 @@ class Scores(Table):
         pairs = self._open()[0]
         for first in range(0, len(pairs), _BLOCK_DOCUMENTS):
             stops, bits = pairs[first : first + _BLOCK_DOCUMENTS].T
-            sizes, scores = np.diff(stops, prepend=pairs[first - 1, 0] if first else 0), bits.view("<f8")
+            sizes = np.diff(stops, prepend=pairs[first - 1, 0] if first else 0)
+            scores = bits.view("<f8")
             kept = (sizes > 0) & ~np.isnan(scores)
             yield Scored((stops - sizes)[kept], sizes[kept], scores[kept])
 
@@ -83,12 +84,15 @@ def _compressions(split: Split, bounds: Ints) -> Iterator[float]:
     held_from = held_to = 0
     held: NDArray[Any] = np.empty(0)
     for start, stop in pairwise(bounds.tolist()):
-        compressor, size, compressed = zlib.compressobj(wbits=_RAW_DEFLATE), 0, 0
+        compressor = zlib.compressobj(wbits=_RAW_DEFLATE)
+        size = 0
+        compressed = 0
         for low in range(start, stop, _DECODED_TOKENS):
             if (high := min(stop, low + _DECODED_TOKENS)) > held_to:
                 held_from, held_to = low, low + _DECODED_TOKENS
                 held = split.stream.read(held_from, held_to)
             ids = held[low - held_from : high - held_from]
             text = tokenizer.decode(ids[is_text.take(ids, mode="clip") | (ids >= len(is_text))]).encode()
-            size, compressed = size + len(text), compressed + len(compressor.compress(text))
+            size = size + len(text)
+            compressed = compressed + len(compressor.compress(text))
         yield (compressed + len(compressor.flush())) / size if size else 1.0

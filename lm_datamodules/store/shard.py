@@ -84,7 +84,8 @@ class ShardFile:
     """A shard being written. Tokens go straight to disk; the index and the mask wait in memory."""
 
     def __init__(self, folder: Folder, dtype: str) -> None:
-        self._folder, self._dtype = folder, dtype
+        self._folder = folder
+        self._dtype = dtype
         with writing_to(folder):
             self._path, self._file = open_temporary(folder.scratch())
         self._hash = xxhash.xxh3_128()
@@ -171,7 +172,8 @@ def is_intact(folder: Folder, name: str, size: int, listed: Shard | None = None)
         return False
     if listed is not None and footer[0].checksum != listed.checksum:
         return False
-    shard, checksum = footer[0], xxhash.xxh3_128()
+    shard = footer[0]
+    checksum = xxhash.xxh3_128()
     for start in range(0, shard.data_size, _READ_BYTES):
         checksum.update(folder.read(name, start, min(start + _READ_BYTES, shard.data_size)))
     return checksum.hexdigest() == shard.checksum

@@ -83,7 +83,8 @@ def check(file: FileGroup, header: Header, memo: Memo) -> CheckedFile:
             f'{wider} ids. Use TokenFileSource(path, dtype="{wider}"). If the ids really are like that, '
             "save them with numpy.save, which records the dtype."
         )
-    documents, ends_hash = None, None
+    documents = None
+    ends_hash = None
     if (index := header.ends) is not None:
         documents, ends_hash = remembered(memo, "token-ends", index.path, None, lambda: _summary(index))
     mask_hash = None if header.mask is None else scan(header.mask, memo).hash
@@ -112,7 +113,8 @@ def _distinct_ends(index: EndsIndex) -> Iterator[NDArray[np.int64]]:
 
 
 def _summary(index: EndsIndex) -> list[object]:
-    hasher, count = xxhash.xxh3_128(), 0
+    hasher = xxhash.xxh3_128()
+    count = 0
     for block in _distinct_ends(index):
         hasher.update(block.data)
         count += len(block)
@@ -135,7 +137,9 @@ def _scan(array: ArrayFile) -> Scan:
     if array.count * itemsize >= 1 << 28:
         logger.info("Checking %s (%s), once", array.path, format_size(array.count * itemsize))
     hasher = xxhash.xxh3_128()
-    lows, highs, upper = [], [], 0
+    lows = []
+    highs = []
+    upper = 0
     for block in blocks(array):
         hasher.update(block.data)
         lows.append(int(block.min()))

@@ -27,14 +27,16 @@ def dtype_for(vocab_size: int) -> str:
 
 def read(file: FileGroup, head: bytes, size: int, dtype: str | None) -> Header:
     width, count = _datatrove_metadata(file)
-    witness, index = "its .metadata file", None
+    witness = "its .metadata file"
+    index = None
     if path := file.companions.get(".index"):
         entries, rest = divmod(os.path.getsize(path), 8)
         ends = ArrayFile(path, "int64", 0, entries)
         last = last_value(ends) if entries else 0
         if rest or count not in (None, last):
             raise file.error(f"has an .index file that doesn't end where the tokens do. {DAMAGED}")
-        witness, count = "its .index file", last
+        witness = "its .index file"
+        count = last
         index = EndsIndex(path, partial(rising, file, ends, last, ".index"), ends)
     # Without a stated width, half a uint32 file would pass for a whole uint16 one.
     bare = width is None
@@ -71,7 +73,8 @@ def _datatrove_metadata(file: FileGroup) -> tuple[int | None, int | None]:
 
 def write(split: Surveyed, folder: Path, dtype: np.dtype[Any]) -> tuple[str, int]:
     # datatrove's readers take a whole folder, so each split has its own.
-    stream, path = split.stream, folder / split.name / f"{split.name}.ds"
+    stream = split.stream
+    path = folder / split.name / f"{split.name}.ds"
     path.parent.mkdir()
     with create(path) as file:
         copy_tokens(stream, file, dtype)

@@ -58,7 +58,8 @@ def export(
                         split = replace(split, masked=0)
                     _check_fit(stage, split, format)
                     splits.append((stage, split))
-    written, dtype = [], np.dtype(WRITTEN[format].dtype_for(vocabulary.size))
+    written = []
+    dtype = np.dtype(WRITTEN[format].dtype_for(vocabulary.size))
     with new_folder(output) as folder:
         needed = sum(split.stream.tokens * dtype.itemsize for _, split in splits)
         if needed > (free := shutil.disk_usage(folder).free):

@@ -129,7 +129,8 @@ def names_tokens(location: str) -> bool:
 
 
 def _main_file_of(location: str) -> str:
-    path, suffix = path_part(location), suffix_of(location)
+    path = path_part(location)
+    suffix = suffix_of(location)
     if suffix == ".idx":
         return _renamed(location, 4, ".BIN" if path.endswith(".IDX") else ".bin")
     if path.lower().endswith((".ds.index", ".ds.loss", ".ds.metadata")):

@@ -48,7 +48,8 @@ def read(file: FileGroup, head: bytes, size: int, dtype: str | None) -> Header:
 
 
 def write(split: Surveyed, folder: Path, dtype: np.dtype[Any]) -> tuple[str, int]:
-    stream, eos_id = split.stream, split.vocabulary.eos_id
+    stream = split.stream
+    eos_id = split.vocabulary.eos_id
     # llm.c puts EOS before each document. Where it comes after them instead, the last one moves to the front.
     first_end = next(
         int(ends[0]) for block in block_ranges(stream) if len(ends := block_ends(stream, *block))

@@ -67,7 +67,8 @@ def read(file: FileGroup, head: bytes, size: int, dtype: str | None) -> Header:
     lengths = ArrayFile(path, "int32", MEGATRON_HEADER.size, sequences)
     starts = ArrayFile(path, "int64", lengths.offset + 4 * sequences, sequences)
     documents = ArrayFile(path, "int64", starts.offset + 8 * sequences, bounds)
-    itemsize, count = np.dtype(MEGATRON_DTYPES[code]).itemsize, 0
+    itemsize = np.dtype(MEGATRON_DTYPES[code]).itemsize
+    count = 0
     if sequences:
         count = last_value(starts) // itemsize + last_value(lengths)
     tokens = ArrayFile(file.path, MEGATRON_DTYPES[code], 0, count)
@@ -79,7 +80,9 @@ def read(file: FileGroup, head: bytes, size: int, dtype: str | None) -> Header:
 def _megatron_ends(
     file: FileGroup, tokens: ArrayFile, lengths: ArrayFile, starts: ArrayFile, documents: ArrayFile
 ) -> Iterator[NDArray[np.int64]]:
-    itemsize, step, total = np.dtype(tokens.dtype).itemsize, BLOCK_BYTES // 8, 0
+    itemsize = np.dtype(tokens.dtype).itemsize
+    step = BLOCK_BYTES // 8
+    total = 0
     for first in range(0, lengths.count, step):
         last = min(first + step, lengths.count)
         sizes = read_array(lengths, first, last).astype(np.int64)
@@ -115,7 +118,8 @@ def write(split: Surveyed, folder: Path, dtype: np.dtype[Any]) -> tuple[str, int
                 lengths = np.diff(ends, prepend=position)
                 index.write(lengths.astype("<i4").data)
                 offsets.write(((ends - lengths) * dtype.itemsize).astype("<i8").data)
-                position, sequences = int(ends[-1]), sequences + len(ends)
+                position = int(ends[-1])
+                sequences = sequences + len(ends)
         for spool in (offsets, bounds):
             spool.seek(0)
             shutil.copyfileobj(spool, index)

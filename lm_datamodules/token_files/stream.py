@@ -87,12 +87,15 @@ class TokenStream:
             )
         self._rows_since_remap += len(starts)
         if self.tokens > _HUGE_TOKENS and self._rows_since_remap > _ROWS_BETWEEN_REMAPS:
-            self._maps, self._rows_since_remap = {}, 0
-        edges, spans = self._edges, np.arange(len(starts))
+            self._maps = {}
+            self._rows_since_remap = 0
+        edges = self._edges
+        spans = np.arange(len(starts))
         files = edges[1:-1].searchsorted(starts, "right")
         if (stops > edges[files + 1]).any():
             counts = np.maximum(edges[1:-1].searchsorted(stops, "left") - files, 0) + 1
-            spans, files = spans.repeat(counts), ranges(files, counts)
+            spans = spans.repeat(counts)
+            files = ranges(files, counts)
             starts = np.maximum(starts[spans], edges[files])
             lengths = np.minimum(stops[spans], edges[files + 1]) - starts
         return Places(spans, files, starts - edges[files], starts, lengths)
@@ -101,7 +104,8 @@ class TokenStream:
         self, files: Ints, array: Literal["tokens", "ends", "mask"]
     ) -> tuple[Ints, list[MappedFile]]:
         """Where that array of each file starts in memory, or 0 if it has none, and the maps to hold on to."""
-        starts, maps = np.zeros(len(self._files), np.int64), []
+        starts = np.zeros(len(self._files), np.int64)
+        maps = []
         for number in np.flatnonzero(np.bincount(files)).tolist():
             if (stored := getattr(self._files[number], array)) is not None and stored.count:
                 maps.append(self._map(stored))
@@ -112,18 +116,19 @@ class TokenStream:
         """The document ends within these places or at their edges: each one's span, and its position."""
         found = [(np.empty(0, np.int64), np.empty(0, np.int64))]
         counts = self._end_counts[places.files]
-        spans, files, lows, _, lengths = (each[counts > 0] for each in places)
+        spans, files, lows, _, lengths = (column[counts > 0] for column in places)
         if len(spans):
             addresses, maps = self.addresses(files, "ends")
             firsts = count_up_to(addresses, self._end_counts[files], lows)
             taken = count_up_to(addresses, self._end_counts[files], lows + lengths) - firsts
             ends = joined(addresses + 8 * firsts, taken, maps, np.dtype(np.int64))
             found.append((spans.repeat(taken), ends + self._edges[files].repeat(taken)))
-        spans, files, lows, starts, lengths = (each[counts < 0] for each in places)
+        spans, files, lows, starts, lengths = (column[counts < 0] for column in places)
         if len(spans) and self.eos_id is not None:
             addresses, maps = self.addresses(files, "tokens")
             tokens = joined(addresses + lows * self.dtype.itemsize, lengths, maps, self.dtype)
-            hits, before = np.flatnonzero(tokens == self.eos_id), running_total(lengths)
+            hits = np.flatnonzero(tokens == self.eos_id)
+            before = running_total(lengths)
             taken = np.diff(hits.searchsorted(before))
             shifts = starts - before[:-1] + self._eos_closes[files]
             found.append((spans.repeat(taken), hits + shifts.repeat(taken)))
@@ -152,9 +157,11 @@ class TokenStream:
         start, stop = start + self._first, min(stop, self.tokens) + self._first
         number = bisect_right(self._bounds, start) - 1
         while start < stop:
-            base, end = self._bounds[number], min(stop, self._bounds[number + 1])
+            base = self._bounds[number]
+            end = min(stop, self._bounds[number + 1])
             yield self._files[number], base - self._first, start - base, end - base
-            start, number = end, number + 1
+            start = end
+            number = number + 1
 
     def _map(self, stored: ArrayFile) -> MappedFile:
         needed = stored.offset + stored.count * np.dtype(stored.dtype).itemsize

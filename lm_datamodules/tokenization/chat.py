@@ -49,7 +49,8 @@ class ChatTemplate:
 
     def __init__(self, source: str | None, specials: Specials, named_tokens: Mapping[str, str]) -> None:
         self._source = DEFAULT_TEMPLATE if source is None else source
-        self._specials, self._named_tokens = specials, named_tokens
+        self._specials = specials
+        self._named_tokens = named_tokens
         eos = [re.escape(named_tokens["eos_token"])] if "eos_token" in named_tokens else []
         self._stop = re.compile(rf"\s*?(?:{'|'.join([specials.pattern.pattern, *eos])}|<\|\w+\|>)")
         # A chat is checked when it is read, and encoded soon after.

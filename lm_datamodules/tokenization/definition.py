@@ -79,7 +79,8 @@ def complete_added_tokens(
 def identity(definition: Json) -> Json:
     """The parts that decide a text's ids, in one form however they were written."""
     model: Json = dict(definition["model"], type=model_type(definition["model"]))
-    vocab, merges = model.pop("vocab"), model.pop("merges", [])
+    vocab = model.pop("vocab")
+    merges = model.pop("merges", [])
     if merges and not isinstance(merges[0], str):
         joined = [" ".join(pair) for pair in merges]
         if all(merge.count(" ") == 1 for merge in joined):

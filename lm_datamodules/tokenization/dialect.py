@@ -43,17 +43,21 @@ class Dialect:
     """`run(messages, **variables)` renders a chat. `special` matches the special tokens."""
 
     def __init__(self, run: Callable[..., str], special: str, eos: str | None) -> None:
-        self._run, self._eos = run, eos
+        self._run = run
+        self._eos = eos
         self._special = re.compile(special)
         # A control token is compared whole, or `<|end|>` and `<|return|>` would have "<|" in common.
         self._atom = re.compile("|".join([special, *([re.escape(eos)] if eos else []), _TAG, "."]), re.DOTALL)
-        self.takes_parts, self._opening = False, list[Turn]()
+        self.takes_parts = False
+        self._opening = list[Turn]()
         for parts, opening in ((parts, opening) for opening in ([], [_system()]) for parts in (False, True)):
-            self.takes_parts, self._opening = parts, opening
+            self.takes_parts = parts
+            self._opening = opening
             if _ASKED in self._shown([_user(), _assistant()]):
                 break
         else:
-            self.takes_parts, self._opening = False, []
+            self.takes_parts = False
+            self._opening = []
 
     def shaped(self, turn: Turn) -> Turn:
         """`turn` with its content as the template wants it."""

@@ -73,7 +73,8 @@ def _reach(ids: _Ids, origin: int, probe: _Ids, decode: _Decoder) -> tuple[int, 
         return origin + len(actual), False
     # What follows can change how the text is split: "\n\n" is one token at the end, and two before a word.
     shared = max(int(differing[0]) - 1, 0)  # With the token before, as a decoder may trim its text's start.
-    text, stop = decode(probe[shared:]), origin + int(differing[0])
+    text = decode(probe[shared:])
+    stop = origin + int(differing[0])
     while stop < len(ids) and text.startswith(covered := decode(ids[origin + shared : stop + 1])):
         stop += 1
         if covered == text:

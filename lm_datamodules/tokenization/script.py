@@ -56,13 +56,15 @@ class Script:
     def __init__(
         self, chat: Chat, dialect: Dialect, specials: Specials, is_ours: bool, thinks_in_tags: bool
     ) -> None:
-        self._dialect, self._specials, self._thinks_in_tags = dialect, specials, thinks_in_tags
+        self._dialect = dialect
+        self._specials = specials
+        self._thinks_in_tags = thinks_in_tags
         self.turns = list(chat.turns())
         self.remarks: list[Remark] = []
         self.excerpts: list[Excerpt] = []
         self.excerpts_of: list[list[int]] = []  # Their numbers, by turn.
         self._marked: Container[str] = ()
-        self._calls_as_text = any(each.calls for each in chat.details) and not dialect.shows_calls
+        self._calls_as_text = any(details.calls for details in chat.details) and not dialect.shows_calls
         if self._calls_as_text and not is_ours:
             self.remarks.append(_CALLS_AS_TEXT)
         self.tools: Any = specials.hide_within(json.loads(chat.tools or "null"))
@@ -75,7 +77,9 @@ class Script:
 
     def messages(self, marked: Container[str] = ()) -> list[Turn]:
         """With marks in the messages of the roles in `marked`. It fills `excerpts` anew."""
-        self.excerpts, self.excerpts_of, self._marked = [], [[] for _ in self.turns], marked
+        self.excerpts = []
+        self.excerpts_of = [[] for _ in self.turns]
+        self._marked = marked
         turns = [self._turn(number, *each) for number, each in enumerate(self.turns)]
         if self._listed_tools and turns[0]["role"] in ("system", "developer"):
             turns[0]["content"] += "\n\n" + self._listed_tools
@@ -84,7 +88,8 @@ class Script:
         return list(map(self._dialect.shaped, turns)) if self._dialect.takes_parts else turns
 
     def _turn(self, number: int, message: Message, details: Details) -> Turn:
-        role, hide = message.role, self._specials.hide
+        role = message.role
+        hide = self._specials.hide
         if role == "developer" and not self._dialect.knows_developer:
             role = "system"
         turn: Turn = {"role": hide(role), "content": ""}
@@ -129,7 +134,8 @@ class Script:
         return self._excerpt(number, "text", content, even_empty=not details.calls and not message.reasoning)
 
     def _call(self, number: int, call: Call) -> Turn:
-        arguments, dialect = _parsed(call.arguments), self._dialect
+        arguments = _parsed(call.arguments)
+        dialect = self._dialect
         is_mapping = isinstance(arguments, dict)
         # Text that the record spelled in its own way keeps that spelling, where the template allows.
         is_as_dumped = is_mapping and _dumped(arguments) == call.arguments
@@ -154,7 +160,8 @@ class Script:
         if not core and not even_empty:
             return text
         before = text[: len(text) - len(text.lstrip())]
-        after, number = text[len(before) + len(core) :], len(self.excerpts)
+        after = text[len(before) + len(core) :]
+        number = len(self.excerpts)
         self.excerpts.append(Excerpt(turn, kind, before, core, after))
         self.excerpts_of[turn].append(number)
         if self.turns[turn][0].role not in self._marked:

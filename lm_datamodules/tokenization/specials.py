@@ -21,7 +21,8 @@ class Specials:
     """A tokenizer's special tokens. If they are `parsed`, a record's text may spell them too."""
 
     def __init__(self, ids: Mapping[str, int], parsed: bool = False) -> None:
-        self._ids, self._parsed = ids, parsed
+        self._ids = ids
+        self._parsed = parsed
         self._spellings = sorted(ids, key=len, reverse=True)
         self.pattern = re.compile("|".join(map(re.escape, self._spellings)) or "(?!)")
 

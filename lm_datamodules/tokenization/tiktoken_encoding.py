@@ -78,7 +78,8 @@ class TiktokenTokenizer(Tokenizer):
 
     def _identity(self) -> object:
         # tiktoken's README reads the same two attributes to extend an encoding.
-        ranks, pattern = self._encoding._mergeable_ranks, self._encoding._pat_str
+        ranks = self._encoding._mergeable_ranks
+        pattern = self._encoding._pat_str
         tokens = sorted(ranks, key=ranks.get)
         layout = np.array([sorted(ranks.values()), list(map(len, tokens))], "<u4")
         return [

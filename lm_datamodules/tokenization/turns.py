@@ -24,7 +24,9 @@ def read_marks(marked: str, expected: str) -> Marks | None:
     pieces = MARK.split(marked)
     if "".join(pieces[::3]) != expected:
         return None
-    marks, position, block_start = Marks({}, {}, []), 0, 0
+    marks = Marks({}, {}, [])
+    position = 0
+    block_start = 0
     for text, number, side in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
         position += len(text)
         if number != "-":
@@ -42,7 +44,9 @@ class TurnFinder:
     def __init__(
         self, text: str, excerpts: list[Excerpt], marks: Marks, framing: Framing, stop: re.Pattern[str]
     ) -> None:
-        self._text, self._framing, self._stop = text, framing, stop
+        self._text = text
+        self._framing = framing
+        self._stop = stop
         self.shown: dict[int, list[tuple[int, int, Excerpt]]] = defaultdict(list)
         for number, excerpt in enumerate(excerpts):
             if number in marks.opens and number in marks.closes:
@@ -53,19 +57,21 @@ class TurnFinder:
 
     def start(self, turn: int, is_assistant: bool) -> int:
         opens, _, excerpt = self.shown[turn][0]
-        header, earlier = self._framing.header, bisect_left(self._closes, opens)
+        header = self._framing.header
+        earlier = bisect_left(self._closes, opens)
         if is_assistant and header:
             found = self._text.rfind(header, self._closes[earlier - 1] if earlier else 0, opens)
             if found >= 0:
                 return found + len(header)
         # Some templates write no header after a tool's result.
         openers = {"reasoning": (THINK + "\n", THINK, THINKING_START), "call": self._framing.call_openers}
-        own = [each + excerpt.before for each in (*openers.get(excerpt.kind, ()), "")]
-        return opens - next((len(each) for each in own if self._text.endswith(each, 0, opens)), 0)
+        own = [opener + excerpt.before for opener in (*openers.get(excerpt.kind, ()), "")]
+        return opens - next((len(opening) for opening in own if self._text.endswith(opening, 0, opens)), 0)
 
     def end(self, turn: int, is_assistant: bool) -> tuple[int, bool]:
         """Where the turn ends, and whether it ends in something at which generation could stop."""
-        text, framing = self._text, self._framing
+        text = self._text
+        framing = self._framing
         _, closes, excerpt = self.shown[turn][-1]
         later = bisect_left(self._opens, closes + 1)
         limit = self._opens[later] if later < len(self._opens) else len(text)

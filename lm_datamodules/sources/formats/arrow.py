@@ -51,7 +51,9 @@ def parquet_footer(file: BinaryIO | RangeReader, origin: str) -> Any:
 def parquet_cuts(file: BinaryIO, origin: str, piece_bytes: int) -> list[tuple[int, int]]:
     """(row group, row) at which each piece starts."""
     footer = parquet_footer(file, origin)
-    cuts, size, row = [(0, 1)], 0, 1
+    cuts = [(0, 1)]
+    size = 0
+    row = 1
     for index in range(footer.num_row_groups):
         if size >= piece_bytes:
             cuts.append((index, row))
@@ -73,7 +75,8 @@ def parquet_records(
     """The records of the row groups from `start` up to `stop`, the first of which is number `row`."""
     with _reporting(origin, "Parquet"):
         parquet = _open_parquet(unbuffered(file), footer)
-        footer, columns = parquet.metadata, selection.needed_columns(parquet.schema_arrow.names)
+        footer = parquet.metadata
+        columns = selection.needed_columns(parquet.schema_arrow.names)
         groups = range(footer.num_row_groups)[start:stop]
         with _fetching(file, footer, groups, columns) as fetched:
             parquet = _open_parquet(fetched, footer)

@@ -49,7 +49,8 @@ def csv_records(
     skipped, delimiter = _find_columns(top, table) if table.columns else _find_header(top, selection)
     # A header like "id, text" shows that the space belongs to the delimiter, not to the value.
     padded = any(text.count(delimiter) == text.count(delimiter + " ") > 0 for text in top[skipped:][:1])
-    header, is_checked = list(table.columns or ()), bool(table.columns)
+    header = list(table.columns or ())
+    is_checked = bool(table.columns)
     rows = _rows(chain(top[skipped:], lines), delimiter, padded, table, header, origin, skipped + 1)
     for row, line in rows:
         if isinstance(row, BadRecordError):

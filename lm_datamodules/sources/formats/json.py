@@ -99,7 +99,8 @@ def _elements(scanner: "_Scanner") -> Iterator[Record]:
 
 def _as_one_record(first: Record, others: Iterator[Record]) -> Record:
     turns: list[object] = []
-    size, broken = 0, None
+    size = 0
+    broken = None
     for turn, origin, line in chain([first], others):
         if (size := size + len(str(turn))) > streams.MAX_RECORD_BYTES:
             raise SourceError(f"{origin}, line {first[2]}: {streams.too_large()}")
@@ -115,7 +116,8 @@ class _Scanner:
         self._origin = origin
         self._decoder = json.JSONDecoder()
         self._buffer = ""
-        self._line, self._counted = 1, 0
+        self._line = 1
+        self._counted = 0
         self.position = 0
 
     def _line_at(self, position: int) -> int:
@@ -125,7 +127,8 @@ class _Scanner:
 
     def _read_more(self) -> bool:
         """Double what is unread, so that parsing a long record again and again stays linear."""
-        texts, wanted = [], len(self._buffer) - self.position
+        texts = []
+        wanted = len(self._buffer) - self.position
         for text in self._texts:
             texts.append(text)
             wanted -= len(text)
@@ -167,9 +170,11 @@ class _Scanner:
                 raise self.broken(_TOO_DEEP, self.position) from None
             except ValueError as error:
                 raise self.broken(f"broken JSON ({error}).", self.position) from None
-        start, self.position = self.position, end
+        start = self.position
+        self.position = end
         if end - start > streams.MAX_RECORD_BYTES:
             raise self.broken(streams.too_large(), start)
         if not self._buffer.isascii() and (escaped := streams.ESCAPED_BYTE.search(self._buffer, start, end)):
-            value, start = streams.bad_utf8(ord(escaped.group()) - 0xDC00), escaped.start()
+            value = streams.bad_utf8(ord(escaped.group()) - 0xDC00)
+            start = escaped.start()
         return value, self._origin, self._line_at(start)

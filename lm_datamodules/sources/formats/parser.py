@@ -76,7 +76,8 @@ class Parser:
                 yield from self._records(span, file)
 
     def _records(self, span: Span, file: BinaryIO) -> Iterator[Record]:
-        origin, kind = span.file.origin, span.format
+        origin = span.file.origin
+        kind = span.format
         if span.start or span.stop is not None:
             if kind == "parquet":
                 return parquet_records(file, origin, self.selection, span.start, span.stop, span.line)
@@ -145,7 +146,8 @@ class Parser:
 
     def cuts(self, span: Span, piece_bytes: int) -> tuple[str | None, list[tuple[int, int]]]:
         """The format of a whole file, and the (position, line) at which each of its pieces starts."""
-        origin, uncut = span.file.origin, (span.format, [(0, 1)])
+        origin = span.file.origin
+        uncut = (span.format, [(0, 1)])
         with span.file.open() as file:
             if _is_plain_parquet(span, file):
                 return "parquet", parquet_cuts(file, origin, piece_bytes)
@@ -220,7 +222,8 @@ def _seekable(data: BinaryIO | Iterator[bytes]) -> Iterator[BinaryIO]:
 
 
 def _end_of_next(file: BinaryIO, borders: tuple[bytes, ...], position: int) -> int | None:
-    pattern, overlap = re.compile(b"|".join(map(re.escape, borders))), max(map(len, borders))
+    pattern = re.compile(b"|".join(map(re.escape, borders)))
+    overlap = max(map(len, borders))
     window = b""
     for block in streams.raw_blocks(file, position):
         window = window[-overlap:] + block

@@ -54,7 +54,9 @@ def raw_blocks(file: BinaryIO, start: int = 0, stop: int | None = None) -> Itera
 
 def peek(blocks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
     """The first `HEAD_BYTES`, and all the blocks again."""
-    rest, taken, size = iter(blocks), [], 0
+    rest = iter(blocks)
+    taken = []
+    size = 0
     for block in rest:
         taken.append(block)
         size += len(block)
@@ -103,7 +105,9 @@ def decompressed(blocks: Iterable[bytes], compression: str, origin: str) -> Iter
             except (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
                 raise damaged(error) from None
             if member.eof:
-                data, more, member = member.unused_data, False, None
+                data = member.unused_data
+                more = False
+                member = None
             else:
                 data = member.unconsumed_tail if compression == "gzip" else b""
                 more = compression != "zstd" and len(output) == BLOCK_BYTES
@@ -177,7 +181,8 @@ def lines(blocks: Iterable[bytes]) -> Iterator[bytes | None]:
 
 class _BlockFile(io.RawIOBase):
     def __init__(self, blocks: Iterable[bytes]) -> None:
-        self._blocks, self._block = filter(None, blocks), io.BytesIO()
+        self._blocks = filter(None, blocks)
+        self._block = io.BytesIO()
 
     def readable(self) -> bool:
         return True

@@ -56,7 +56,8 @@ def text_records(
                 yield "", origin, line
             offset += len(border)
             line += border.count(b"\n")
-            gathered, at_start = None, False
+            gathered = None
+            at_start = False
     finally:
         rereader.close()
 
@@ -68,10 +69,12 @@ def _parts(blocks: Iterable[bytes], split: str, separator: str) -> Iterator[tupl
         yield b"", b""
         return
     if split == "paragraphs":
-        pattern, longest = re.compile(rb"\n[ \t]{0,%d}\n" % _MAX_BLANK_LINE), _MAX_BLANK_LINE + 2
+        pattern = re.compile(rb"\n[ \t]{0,%d}\n" % _MAX_BLANK_LINE)
+        longest = _MAX_BLANK_LINE + 2
     else:
         literal = b"\n" if split == "lines" else separator.encode()
-        pattern, longest = re.compile(re.escape(literal)), len(literal)
+        pattern = re.compile(re.escape(literal))
+        longest = len(literal)
     buffer = b""
     for block in blocks:
         buffer += block
@@ -114,7 +117,8 @@ class _Gathered:
         self.decoder = codecs.getincrementaldecoder("utf-8")()
         self.invalid: tuple[int, int] | None = None  # byte, line
         self.has_ink = self.has_text = self.ends_in_newline = False
-        self.trimmed_start, self.trimmed_line = offset, line
+        self.trimmed_start = offset
+        self.trimmed_line = line
         self.trimmed_end: int | None = None
 
     def add(self, part: bytes) -> None:
@@ -124,7 +128,9 @@ class _Gathered:
         self.held.append(part)
         self.end += len(part)
         if self.end - self.offset > LONG_TEXT_BYTES:
-            held, self.held, self.end = self.held, None, self.offset
+            held = self.held
+            self.held = None
+            self.end = self.offset
             for earlier in held:
                 self._scan(earlier)
 
@@ -135,7 +141,8 @@ class _Gathered:
                 self.trimmed_start = self.end + start
                 self.trimmed_line = self.end_line + part.count(b"\n", 0, start)
         if ink_end := len(part.rstrip(_BLANK)):
-            self.has_ink, self.trimmed_end = True, None
+            self.has_ink = True
+            self.trimmed_end = None
         if self.trimmed_end is None and (newline := part.find(b"\n", ink_end)) >= 0:
             self.trimmed_end = self.end + newline
         if self.invalid is None:
@@ -167,7 +174,9 @@ class _Gathered:
 
 class _OpenStream:
     def __init__(self, blocks: Blocks) -> None:
-        self.blocks, self.offset, self.block = blocks, 0, b""
+        self.blocks = blocks
+        self.offset = 0
+        self.block = b""
 
 
 class _Rereader:
@@ -178,7 +187,8 @@ class _Rereader:
     """
 
     def __init__(self, reopen: Callable[[], Blocks], origin: str) -> None:
-        self._reopen, self._origin = reopen, origin
+        self._reopen = reopen
+        self._origin = origin
         self._idle: list[_OpenStream] = []
 
     def text(self, start: int, stop: int, ending: str) -> Iterator[str]:
@@ -200,7 +210,8 @@ class _Rereader:
                     return
                 if (block := next(reading.blocks, None)) is None:
                     raise SourceError(f"{self._origin} got shorter while it was being read. Run again.")
-                reading.offset, reading.block = reading.offset + len(reading.block), block
+                reading.offset = reading.offset + len(reading.block)
+                reading.block = block
         finally:
             self._idle.append(reading)
 

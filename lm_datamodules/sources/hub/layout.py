@@ -92,7 +92,8 @@ def _of_another_format(builder: Any) -> str | None:
 
 def _check_paths(subset: HubSubset) -> None:
     """Say what is there, if a path matches no file. `datasets` would pass over such a glob in silence."""
-    hub, root = _listings(), f"datasets/{subset.repo}@{subset.commit}/"
+    hub = _listings()
+    root = f"datasets/{subset.repo}@{subset.commit}/"
     splits = list(subset.data_files) if isinstance(subset.data_files, dict) else ["train"]
     for pattern in (
         pattern for split in splits for pattern in patterns_of(subset.data_files, split) or ["**"]
@@ -122,7 +123,8 @@ def find_layout(subset: HubSubset) -> HubLayout:
                 + "repository, so a commit doesn't pin it. Read it with FileSource."
             )
         # By the folder: asking for one file's size searches the listing of its folder.
-        hub, folders = _listings(), set(map(posixpath.dirname, urls))
+        hub = _listings()
+        folders = set(map(posixpath.dirname, urls))
         sizes = {f"hf://{facts['name']}": facts["size"] for folder in folders for facts in hub.ls(folder)}
         options = {
             field.name: value if isinstance(value, str) else repr(value)
@@ -160,4 +162,6 @@ def _card_names_files(subset: HubSubset, builder: Any) -> bool:
     # `datasets` has just fetched the card, if there is one.
     path = try_to_load_from_cache(subset.repo, "README.md", revision=subset.commit, repo_type="dataset")
     configs = DatasetCard.load(path).data.get("configs") if isinstance(path, str) else None
-    return any(each["config_name"] == builder.config.name and "data_files" in each for each in configs or ())
+    return any(
+        config["config_name"] == builder.config.name and "data_files" in config for config in configs or ()
+    )

@@ -50,7 +50,8 @@ class ParquetPiece:
         return slice(-(-total * self.index // self.count), -(-total * (self.index + 1) // self.count))
 
     def records(self, selection: Selection) -> Iterator[Record]:
-        file, rows = self.file, self.group_rows()
+        file = self.file
+        rows = self.group_rows()
         groups = self.groups(len(rows))
         row = 1 + sum(rows[: groups.start])
         yield from parquet_records(
@@ -151,7 +152,8 @@ Piece = ParquetPiece | FilePiece | StreamedPiece
 
 
 def pieces_of(subset: HubSubset, split: str, layout: HubLayout, table: TableSettings) -> list[Piece]:
-    kind, options = layout["format"], layout["options"]
+    kind = layout["format"]
+    options = layout["options"]
     if table != TableSettings() and kind != "csv":
         raise ConfigError(f"columns and quoting apply to CSV and TSV files, but {subset.repo} holds {kind}.")
     files = [HubFile(subset.repo, subset.commit, path, size) for path, size in layout["splits"][split]]

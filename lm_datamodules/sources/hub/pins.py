@@ -22,7 +22,8 @@ class Pin:
     """One revision's commit. A source shares it with its validation and test splits."""
 
     def __init__(self, repo: str, revision: str) -> None:
-        self.repo, self.revision = repo, revision
+        self.repo = repo
+        self.revision = revision
         self.path: Path | None = None
         self._refresh = False
         self._commit: str | None = None
@@ -31,7 +32,9 @@ class Pin:
         """Keep the record under `inputs`. Attaching again leaves a running job on its commit."""
         path = inputs / f"hub-{digest([self.repo, self.revision])}" / "pin.json"
         if refresh or path != self.path:
-            self.path, self._refresh, self._commit = path, refresh, None
+            self.path = path
+            self._refresh = refresh
+            self._commit = None
 
     def adopt(self, commit: str) -> None:
         self._commit = commit

@@ -144,7 +144,8 @@ class HubSource(ParsedSource):
         if name is None:
             return None
         other = copy.copy(self)
-        other.split, other._owns_pin = name, False
+        other.split = name
+        other._owns_pin = False
         other.val_split = other.test_split = other.fraction_range = other.max_docs = None
         return other
 
