@@ -75,14 +75,15 @@ def _are_turns(items: list[Any]) -> bool:
     if not items or not has_role(items[0]):
         return False
     try:
-        return all(draft.role in ROLES.values() for draft in drafted(items))
+        return all(draft.role in ROLES.values() for draft in parse_messages(items))
     except BadRecordError:
         return False
 
 
-def drafted(items: list[Any], alternating: bool = False) -> list[Draft]:
-    """Reasoning, text and calls that come as items of their own are one turn of the assistant.
+def parse_messages(items: list[Any], alternating: bool = False) -> list[Draft]:
+    """A record's list of messages, as a draft for each turn.
 
+    Reasoning, text and calls that come as items of their own become one turn of the assistant.
     With `alternating`, a list of bare strings is the user's and the assistant's turns.
     """
     # `datasets` and Spark may keep each message as JSON text.
@@ -92,7 +93,7 @@ def drafted(items: list[Any], alternating: bool = False) -> list[Draft]:
     drafts: list[Draft] = []
     for number, item in enumerate(items, 1):
         for draft in drafts_of(from_json(item), number):
-            if drafts and _carries_on(drafts[-1], draft):
+            if drafts and _continues(drafts[-1], draft):
                 drafts[-1].reasoning += draft.reasoning
                 drafts[-1].text += draft.text
                 drafts[-1].calls += draft.calls
@@ -102,14 +103,14 @@ def drafted(items: list[Any], alternating: bool = False) -> list[Draft]:
     return drafts
 
 
-def _carries_on(last: Draft, draft: Draft) -> bool:
+def _continues(last: Draft, draft: Draft) -> bool:
     if not last.role == draft.role == "assistant" or last.weight != draft.weight:
         return False
     only_thought = bool(last.reasoning) and not (last.text or last.calls)
     return only_thought or (bool(draft.calls) and not (draft.text or draft.reasoning))
 
 
-def finished(
+def build_chat(
     drafts: list[Draft],
     tools: list[Any],
     remarks: list[Remark],
@@ -137,8 +138,8 @@ def finished(
     if len(drafts) > 1 and all(_JSON_STRING.fullmatch(draft.text) for draft in drafts):
         remarks.append(_QUOTED)
     messages = tuple(
-        Message(each.role, each.text, each.reasoning or None if _shows(each, include_reasoning) else None)
-        for each in drafts
+        Message(draft.role, draft.text, draft.reasoning or None if _shows(draft, include_reasoning) else None)
+        for draft in drafts
     )
     details = tuple(
         Details(tuple(draft.calls), draft.call_id, draft.name, bool(draft.weight)) for draft in drafts

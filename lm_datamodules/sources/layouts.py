@@ -8,7 +8,7 @@ from typing import Any
 
 from lm_datamodules.documents import Chat, LongText, Remark, Skipped
 from lm_datamodules.errors import BadRecordError, list_some, printable
-from lm_datamodules.sources.chats import EMPTY, drafted, finished, is_printed_chat, messages_in
+from lm_datamodules.sources.chats import EMPTY, build_chat, is_printed_chat, messages_in, parse_messages
 from lm_datamodules.sources.columns import Field, fields_called, from_json, is_blank, listed, plain_name
 from lm_datamodules.sources.leftovers import is_label, left_out, task_columns, unanswered
 from lm_datamodules.sources.messages import Draft, is_message
@@ -54,7 +54,11 @@ class RecordSettings:
 
 
 class RecordLayout:
-    """For the records that have these `columns`. A false label gets a remark, unless it is `filtered` on."""
+    """Turns the records that have these `columns` into texts or chats.
+
+    `filtered` names the columns that filters test. A record whose label is false gets a remark, unless the
+    label is one of them.
+    """
 
     def __init__(self, columns: Sequence[Any], reading: RecordSettings, filtered: Iterable[str] = ()) -> None:
         def known(*names: str | None) -> list[Field]:
@@ -120,7 +124,7 @@ class RecordLayout:
                     Remark.of(f"{str(field)!r} holds messages as JSON, read as a chat.", mild=True)
                 )
             if items:
-                drafts = drafted(items, alternating=is_expected or self._reading.assistant_only)
+                drafts = parse_messages(items, alternating=is_expected or self._reading.assistant_only)
                 return self._chat(record, drafts, [field], remarks)
         if self._is_instruction:
             return self._instruction(record, remarks)
@@ -166,14 +170,14 @@ class RecordLayout:
         if not fields and (first := _first(self._prompts, record)[0]):
             fields = [first, *(field for field in self._inputs if field != first)]
         values = {field: value for field in fields if not is_blank(value := _decoded(field, record))}
-        drafts = list[Draft]()
-        texts = list[str]()
+        drafts: list[Draft] = []
+        texts: list[str] = []
         for field, value in values.items():
             if isinstance(value, Mapping) and "messages" in value:  # OpenAI's preference data
                 record = {**record, **value}
                 value = value["messages"]
             if (items := _messages(field, value)) is not None:
-                drafts += drafted(items)
+                drafts += parse_messages(items)
             else:
                 texts.append(_written(field, value))
         if self._reading.assistant_only and plain_name(next(iter(values), "")) not in _CHAT_COLUMNS:
@@ -206,7 +210,7 @@ class RecordLayout:
         }
         if len(chats) == 1:
             [(field, items)] = chats.items()
-            return self._chat(record, drafted(items), [field], remarks, is_guess=True)
+            return self._chat(record, parse_messages(items), [field], remarks, is_guess=True)
         reading = self._reading
         wanted = [
             *(reading.prompt_columns or ()),
@@ -232,7 +236,12 @@ class RecordLayout:
         answered: bool = False,
         is_guess: bool = False,
     ) -> Content:
-        """`drafts` with the record's system prompt, tools and answer. If `answered`, it must have one."""
+        """The chat of `drafts`, completed with the record's system prompt, tools and answer.
+
+        `used` holds the columns that the drafts came from. `is_plain` is a prompt and its completion, with
+        no template. `answered` says that the record must have an answer, and `is_guess` that the messages
+        came from a column of no known name.
+        """
         reading = self._reading
         tools = self._tools_of(record, remarks)
         answers = [field for field in self._answers if field not in used]
@@ -253,7 +262,7 @@ class RecordLayout:
             with suppress(BadRecordError):  # Then it is named among the columns that are left out.
                 drafts = [*_system_turns(system), *drafts]
                 used = [*used, field]
-        chat = finished(
+        chat = build_chat(
             drafts,
             tools,
             remarks,
@@ -301,7 +310,7 @@ class RecordLayout:
 
 
 def _messages(field: Field | None, value: object) -> list[Any] | None:
-    """Those that a prompt or an answer is made of, if it is."""
+    """The messages in a prompt's or an answer's column, or None if it holds plain text."""
     if isinstance(value, str) and plain_name(field) in _PROSE:
         return None
     items = messages_in(value, field, False)
@@ -312,7 +321,7 @@ def _answer(field: Field | None, value: object, tools: list[Any]) -> list[Draft]
     if field is None:
         return [Draft("assistant")]
     if (items := _messages(field, value)) is not None:
-        return drafted(items)
+        return parse_messages(items)
     offered = {tool["function"].get("name") for tool in tools if isinstance(tool.get("function"), Mapping)}
     if offered and (calls := calls_in(value)) and all(call.name in offered for call in calls):
         return [Draft("assistant", calls=calls)]
@@ -322,7 +331,7 @@ def _answer(field: Field | None, value: object, tools: list[Any]) -> list[Draft]
 
 
 def _holds_its_prompt(answer: list[Draft], prompt: list[Draft]) -> bool:
-    """An answer that opens with a question can't follow one."""
+    """Whether the answer's column holds the whole chat, so that the prompt would come twice."""
     first = next((draft.role for draft in answer if draft.role != "system"), None)
     if first != "user" or not prompt:
         return False
@@ -332,10 +341,12 @@ def _holds_its_prompt(answer: list[Draft], prompt: list[Draft]) -> bool:
 def _system_turns(value: object) -> list[Draft]:
     items = messages_in(value, "system", False)
     if items and is_message(items[0]):
-        return [replace(draft, role="system") if len(items) == 1 else draft for draft in drafted(items)]
+        return [
+            replace(draft, role="system") if len(items) == 1 else draft for draft in parse_messages(items)
+        ]
     if isinstance(value, Mapping) and not value.keys() & {"parts", "text"}:
         raise BadRecordError("not a system prompt")
-    return drafted([{"role": "system", "content": value}])
+    return parse_messages([{"role": "system", "content": value}])
 
 
 def _earlier_turns(history: object) -> list[Draft]:
@@ -345,7 +356,7 @@ def _earlier_turns(history: object) -> list[Draft]:
         {"user": item[0], "assistant": item[1]} if isinstance(item, list) and len(item) == 2 else item
         for item in map(listed, items if isinstance(items, list) else ())
     ]
-    return drafted(turns) if all(map(is_message, turns)) else []
+    return parse_messages(turns) if all(map(is_message, turns)) else []
 
 
 def _disliked(field: Field) -> Remark:

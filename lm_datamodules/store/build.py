@@ -29,7 +29,7 @@ _SUBMITTED_BYTES = 2**30
 
 @dataclass(frozen=True)
 class Target:
-    """One store: what decides its tokens, and how much of it is needed."""
+    """A store to build: the `recipe` that its key hashes, how much of it is needed, and notes for people."""
 
     recipe: dict[str, Any]
     need: Need
@@ -99,7 +99,10 @@ def build(
             builds = {side: _Build(folders[side], targets[side], holdout, len(readers)) for side in sides}
             with progress_bar(f"Tokenizing {label}") as bar:
                 jobs = _Jobs(readers, builds, encoder, holdout, skip_errors, bar)
-                jobs.run_here() if executor is None else jobs.run_on(executor)
+                if executor is None:
+                    jobs.run_here()
+                else:
+                    jobs.run_on(executor)
             if all(store.finish() for store in builds.values()):
                 return
         for folder in folders.values():
@@ -108,7 +111,7 @@ def build(
 
 
 class _Build:
-    """One store's shards so far."""
+    """One store while it is built: its shards so far, and how much it still needs."""
 
     def __init__(self, folder: Folder, target: Target, holdout: Holdout, pieces: int) -> None:
         self.folder = folder
@@ -123,13 +126,17 @@ class _Build:
         self.has_tokens = False
 
     def request(self, piece: int) -> Request | None:
-        """What `piece` still has to give. Unfinished earlier pieces count as empty, so it may be too much."""
+        """What this store still wants of `piece`, or None if it has enough.
+
+        Earlier pieces that are still under way count as empty, so it may ask for too much.
+        """
         run = chain(self.shards[piece])
         if self.need.met or self.need.after(run).met or (run and run[-1].last):
             return None
         return Request(self.folder, self.need, self.shards[piece], opens_store=not self.has_tokens)
 
     def count(self, piece: int, written: list[Shard]) -> None:
+        """Add the shards that were just written, and take the whole piece off the need."""
         self.shards[piece] = self.shards[piece] + written
         run = chain(self.shards[piece])
         self.need = self.need.after(run)
@@ -157,6 +164,8 @@ class _Build:
 
 @dataclass
 class _Jobs:
+    """Tokenizes piece after piece, here or on an executor, until every store has what it needs."""
+
     readers: list[PieceReader]
     builds: dict[str, _Build]
     encoder: Encoder
@@ -181,9 +190,11 @@ class _Jobs:
         try:
             for piece, job in self._jobs():
                 pending[piece] = executor.submit(build_piece, job) if job else None
-                while not self._met and len(pending) >= self._width(done=piece + 1 - len(pending)):
+                while not self._have_enough and len(pending) >= self._max_in_flight(
+                    done=piece + 1 - len(pending)
+                ):
                     collect_oldest()
-            while pending and not self._met:
+            while pending and not self._have_enough:
                 collect_oldest()
             # The rest lie beyond the budget, so their errors don't count: a local build never reads them.
             wait([future for future in pending.values() if future and not future.cancel()])
@@ -192,14 +203,14 @@ class _Jobs:
                 future.cancel()
 
     @property
-    def _met(self) -> bool:
+    def _have_enough(self) -> bool:
         return all(store.need.met for store in self.builds.values())
 
     @cached_property
     def _most_submitted(self) -> int:
         return max(16, min(_MAX_SUBMITTED, _SUBMITTED_BYTES // len(pickle.dumps(self.encoder))))
 
-    def _width(self, done: int) -> int:
+    def _max_in_flight(self, done: int) -> int:
         """How many pieces may be under way at once."""
         builds = self.builds.values()
         shared_bos = self.encoder.bos_id is not None and self.encoder.bos_id == self.encoder.eos_id
@@ -213,7 +224,7 @@ class _Jobs:
     def _jobs(self) -> Iterator[tuple[int, PieceJob | None]]:
         pieces = len(self.readers)
         for piece, reader in enumerate(self.readers):
-            if self._met:
+            if self._have_enough:
                 return
             requests = {
                 side: request for side, store in self.builds.items() if (request := store.request(piece))

@@ -62,9 +62,9 @@ class Holdout:
 def checked_documents(
     reader: PieceReader, tokenizer: Tokenizer, skip_errors: bool
 ) -> Generator[Checked | Skipped]:
-    """A document's remarks come just before it."""
+    """A piece's documents, checked and hashed. A document's remarks come just before it."""
     documents = reader()
-    remarks = list[Remark]()
+    remarks: list[Remark] = []
     control_tokens = _ControlTokens(tokenizer)
     try:
         for document in documents:

@@ -65,9 +65,11 @@ class Encoder:
             if isinstance(content, Chat) and not content.plain:
                 opens = closes = False  # Its template writes what it needs.
             else:
-                opens, closes = first and (every_bos or (opens_store and not arrays)), entry is not None
+                opens = first and (every_bos or (opens_store and not arrays))
+                closes = entry is not None
                 if self.tokenizer.parses_special_tokens:
-                    opens, closes = opens and self._lacks_bos(ids), closes and self._lacks_eos(ids)
+                    opens = opens and self._lacks_bos(ids)
+                    closes = closes and self._lacks_eos(ids)
             if mask is not None:
                 masks.append((position, np.concatenate([np.zeros(opens * len(bos), np.uint8), mask])))
             if opens:
@@ -152,7 +154,7 @@ def build_piece(job: PieceJob, report: Callable[[int], object] | None = None) ->
 
 
 class _Writer:
-    """Writes one side's parts, passing over those that existing shards hold."""
+    """Writes one side's parts, skipping those that existing shards hold."""
 
     def __init__(
         self,
@@ -175,7 +177,7 @@ class _Writer:
         self._encoding: deque[Future[Encoded]] = deque()
         self._file: ShardFile | None = None
         self._finished = False
-        self._pass_existing()
+        self._skip_existing()
 
     def add(self, part: Part) -> bool:
         """Take the next part. Returns whether more are wanted."""
@@ -216,13 +218,13 @@ class _Writer:
         place = {"piece": job.piece, "pieces": job.pieces, "start": self._start, "stop": self._seen}
         self.written.append(file.commit(**place, last=last, skipped=dict(self._skipped)))
         self._file = None
-        self._pass_existing()
+        self._skip_existing()
 
     def discard(self) -> None:
         if self._file is not None:
             self._file.discard()
 
-    def _pass_existing(self) -> None:
+    def _skip_existing(self) -> None:
         run = chain(self._request.existing, self._seen)
         self._start = run[-1].stop if run else self._seen
         self._finished = bool(run) and run[-1].last

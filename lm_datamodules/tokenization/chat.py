@@ -1,9 +1,12 @@
-"""Chats through a chat template: their text, what is in the loss, and a word on all that is lost.
+"""Renders a chat through a chat template, finds what is in the loss, and reports what the template drops.
 
-dialect   what this template takes, and how it frames a turn
-script    the chat as that template's messages, with marks around their text
-turns     from the marks to each turn's stretch of the output
-rendered  from stretches to a mask over the ids
+A template says nothing of where a message ends up. So it is run twice, the second time with marks around
+each message's text.
+
+template_traits  what this template takes, and what it writes around a turn
+template_input   the chat as that template's messages, with or without the marks
+turns            from the marks to each turn's span of the output
+rendered         from spans to a mask over the ids
 """
 
 import re
@@ -15,11 +18,11 @@ from weakref import WeakKeyDictionary
 
 from lm_datamodules.documents import Chat, Remark
 from lm_datamodules.errors import BadRecordError, TokenizerError, printable
-from lm_datamodules.tokenization.dialect import END_THINK, Dialect, Turn
 from lm_datamodules.tokenization.rendered import RenderedChat
-from lm_datamodules.tokenization.script import GENERATION_MARKS, REFUSED, Script
 from lm_datamodules.tokenization.specials import Specials
-from lm_datamodules.tokenization.turns import Marks, Stretch, TurnFinder, read_marks
+from lm_datamodules.tokenization.template_input import GENERATION_MARKS, REFUSED, TemplateInput
+from lm_datamodules.tokenization.template_traits import END_THINK, TemplateTraits, Turn
+from lm_datamodules.tokenization.turns import Marks, Span, TurnFinder, read_marks
 
 DEFAULT_TEMPLATE = "{% for m in messages %}{{ m.role + ':\\n' + m.content + eos_token }}{% endfor %}"
 # That of the tokenizers that we train. EOS closes each turn, so generation stops there with no setting.
@@ -65,49 +68,51 @@ class ChatTemplate:
         return rendered
 
     @cached_property
-    def _dialect(self) -> Dialect:
-        return Dialect(self._run, self._specials.pattern.pattern, self._named_tokens.get("eos_token"))
+    def _traits(self) -> TemplateTraits:
+        return TemplateTraits(self._run, self._specials.pattern.pattern, self._named_tokens.get("eos_token"))
 
     def _render(self, chat: Chat) -> RenderedChat:
         is_ours = self._source in (DEFAULT_TEMPLATE, CHAT_TEMPLATE)
-        script = Script(chat, self._dialect, self._specials, is_ours, END_THINK in self._source)
-        text = self._run(script.messages(), tools=script.tools)
+        inputs = TemplateInput(chat, self._traits, self._specials, is_ours, END_THINK in self._source)
+        text = self._run(inputs.messages(), tools=inputs.tools)
         if not text:
             raise BadRecordError(
                 "The chat template leaves nothing of this chat. Check that it knows the chat's roles.",
                 REFUSED,
             )
-        marked, marks = self._find_marks(script, text)
-        remarks = [*script.remarks, *_losses(script, text, marked, marks)]
-        finder = TurnFinder(text, script.excerpts, marks, self._dialect.framing, self._stop)
-        stretches: dict[int, Stretch] = {}
-        for number, (message, details) in enumerate(script.turns):
+        marked, marks = self._find_marks(inputs, text)
+        remarks = [*inputs.remarks, *_dropped(inputs, text, marked, marks)]
+        finder = TurnFinder(text, inputs.excerpts, marks, self._traits.turn_format, self._stop)
+        turn_spans: dict[int, Span] = {}
+        for number, (message, details) in enumerate(inputs.turns):
             is_assistant = message.role == "assistant"
-            is_wanted = is_assistant and details.trained if chat.assistant_only else not details.trained
-            if is_wanted and not _is_found(script, number, marked, marks):
+            # Spans mark the targets under `assistant_only`, and otherwise the turns that are left out.
+            needs_span = is_assistant and details.trained if chat.assistant_only else not details.trained
+            if needs_span and not _is_found(inputs, number, marked, marks):
                 raise BadRecordError(
                     f"The chat template rewrites the text of message {number + 1}, so its tokens can't be "
                     "told from the rest. Train on whole chats, or use a template that keeps messages as they "
                     "are.",
                     REFUSED,
                 )
-            if number in finder.shown and (is_wanted or is_assistant):
+            if number in finder.shown and (needs_span or is_assistant):
                 end, is_closed = finder.end(number, is_assistant)
-                remarks += [] if is_closed or not is_assistant or not details.trained else [_NO_STOP]
-                if is_wanted:
-                    stretches[number] = finder.start(number, is_assistant), end
-        spans = _with_blocks(stretches, finder, marks.blocks)
+                if is_assistant and details.trained and not is_closed:
+                    remarks.append(_NO_STOP)
+                if needs_span:
+                    turn_spans[number] = finder.start(number, is_assistant), end
+        spans = _with_blocks(turn_spans, finder, marks.blocks)
         parts, places = self._specials.split(text, [position for span in spans for position in span])
         pairs = list(zip(places[::2], places[1::2], strict=True))
         return RenderedChat(parts, pairs, not chat.assistant_only, tuple(dict.fromkeys(remarks)))
 
-    def _find_marks(self, script: Script, text: str) -> tuple[Container[str], Marks]:
+    def _find_marks(self, inputs: TemplateInput, text: str) -> tuple[Container[str], Marks]:
         """The roles whose text can be marked without changing what the template writes, and the marks."""
-        roles = {message.role for message, _ in script.turns}
+        roles = {message.role for message, _ in inputs.turns}
         for marked in (roles, roles - {"system", "developer"}, roles & {"assistant"}):
-            messages = script.messages(marked)
+            messages = inputs.messages(marked)
             try:
-                output = self._run(messages, tools=script.tools, generation_marks=GENERATION_MARKS)
+                output = self._run(messages, tools=inputs.tools, generation_marks=GENERATION_MARKS)
             except BadRecordError:
                 continue
             if (marks := read_marks(output, text)) is not None:
@@ -141,11 +146,11 @@ def render_plain(chat: Chat, specials: Specials) -> RenderedChat:
     return RenderedChat(parts, [(start, end)] if chat.assistant_only else [])
 
 
-def _losses(script: Script, text: str, marked: Container[str], marks: Marks) -> Iterator[Remark]:
-    """What the template has dropped of a message. It raises if that is all of one, or a call."""
-    answers = [number for number, (message, _) in enumerate(script.turns) if message.role == "assistant"]
-    for number, excerpt in enumerate(script.excerpts):
-        message, details = script.turns[excerpt.turn]
+def _dropped(inputs: TemplateInput, text: str, marked: Container[str], marks: Marks) -> Iterator[Remark]:
+    """Remarks on what the template has dropped. It raises if that is a whole message, or a tool call."""
+    answers = [number for number, (message, _) in enumerate(inputs.turns) if message.role == "assistant"]
+    for number, excerpt in enumerate(inputs.excerpts):
+        message, details = inputs.turns[excerpt.turn]
         if message.role not in marked:
             if excerpt.text not in text:
                 yield _REWRITTEN
@@ -167,24 +172,24 @@ def _losses(script: Script, text: str, marked: Container[str], marks: Marks) -> 
             )
 
 
-def _is_found(script: Script, turn: int, marked: Container[str], marks: Marks) -> bool:
+def _is_found(inputs: TemplateInput, turn: int, marked: Container[str], marks: Marks) -> bool:
     """Whether each piece of a message that the template kept has both of its marks."""
-    return script.turns[turn][0].role in marked and all(
-        (number in marks.opens) == (number in marks.closes) for number in script.excerpts_of[turn]
+    return inputs.turns[turn][0].role in marked and all(
+        (number in marks.opens) == (number in marks.closes) for number in inputs.excerpts_of[turn]
     )
 
 
-def _with_blocks(stretches: dict[int, Stretch], finder: TurnFinder, blocks: list[Stretch]) -> list[Stretch]:
+def _with_blocks(turn_spans: dict[int, Span], finder: TurnFinder, blocks: list[Span]) -> list[Span]:
     """A template's `{% generation %}` blocks say where its turns start, and may carry their ends further."""
     if not blocks:
-        return list(stretches.values())
+        return list(turn_spans.values())
     order = sorted((found[0][0], turn) for turn, found in finder.shown.items())
-    owned: dict[int, Stretch] = {}
+    owned: dict[int, Span] = {}
     for start, end in blocks:
         if index := bisect_right(order, (end, -1)):
             turn = order[index - 1][1]
             owned[turn] = owned.get(turn, (start,))[0], end
     return [
         (owned[turn][0], max(owned[turn][1], end)) if turn in owned else (start, end)
-        for turn, (start, end) in stretches.items()
+        for turn, (start, end) in turn_spans.items()
     ]

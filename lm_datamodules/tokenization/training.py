@@ -13,7 +13,7 @@ from lm_datamodules.tokenization.builtin import BOS, EOS
 from lm_datamodules.tokenization.chat import CHAT_TEMPLATE
 from lm_datamodules.tokenization.definition import Json, added_token
 from lm_datamodules.tokenization.files import DEFINITION
-from lm_datamodules.tokenization.script import THINKING_END, THINKING_START
+from lm_datamodules.tokenization.template_input import THINKING_END, THINKING_START
 
 TURN = "<|turn|>"
 SPECIAL_TOKENS = (BOS, EOS, TURN, THINKING_START, THINKING_END)

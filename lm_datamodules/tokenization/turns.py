@@ -5,10 +5,10 @@ from bisect import bisect_left
 from collections import defaultdict
 from typing import NamedTuple
 
-from lm_datamodules.tokenization.dialect import THINK, Framing
-from lm_datamodules.tokenization.script import MARK, THINKING_START, Excerpt
+from lm_datamodules.tokenization.template_input import MARK, THINKING_START, Excerpt
+from lm_datamodules.tokenization.template_traits import THINK, TurnFormat
 
-Stretch = tuple[int, int]
+Span = tuple[int, int]
 
 
 class Marks(NamedTuple):
@@ -16,7 +16,7 @@ class Marks(NamedTuple):
 
     opens: dict[int, int]
     closes: dict[int, int]
-    blocks: list[Stretch]
+    blocks: list[Span]
 
 
 def read_marks(marked: str, expected: str) -> Marks | None:
@@ -39,13 +39,17 @@ def read_marks(marked: str, expected: str) -> Marks | None:
 
 
 class TurnFinder:
-    """`stop` matches white space and then one control token. `shown` has the turns that left a mark."""
+    """Finds where each turn starts and ends in `text`, the rendered chat.
+
+    `stop` matches white space and then one control token. `shown` holds, by turn, the start and end of each
+    excerpt that the template kept.
+    """
 
     def __init__(
-        self, text: str, excerpts: list[Excerpt], marks: Marks, framing: Framing, stop: re.Pattern[str]
+        self, text: str, excerpts: list[Excerpt], marks: Marks, turn_format: TurnFormat, stop: re.Pattern[str]
     ) -> None:
         self._text = text
-        self._framing = framing
+        self._turn_format = turn_format
         self._stop = stop
         self.shown: dict[int, list[tuple[int, int, Excerpt]]] = defaultdict(list)
         for number, excerpt in enumerate(excerpts):
@@ -57,26 +61,26 @@ class TurnFinder:
 
     def start(self, turn: int, is_assistant: bool) -> int:
         opens, _, excerpt = self.shown[turn][0]
-        header = self._framing.header
+        header = self._turn_format.header
         earlier = bisect_left(self._closes, opens)
         if is_assistant and header:
             found = self._text.rfind(header, self._closes[earlier - 1] if earlier else 0, opens)
             if found >= 0:
                 return found + len(header)
         # Some templates write no header after a tool's result.
-        openers = {"reasoning": (THINK + "\n", THINK, THINKING_START), "call": self._framing.call_openers}
+        openers = {"reasoning": (THINK + "\n", THINK, THINKING_START), "call": self._turn_format.call_openers}
         own = [opener + excerpt.before for opener in (*openers.get(excerpt.kind, ()), "")]
         return opens - next((len(opening) for opening in own if self._text.endswith(opening, 0, opens)), 0)
 
     def end(self, turn: int, is_assistant: bool) -> tuple[int, bool]:
         """Where the turn ends, and whether it ends in something at which generation could stop."""
         text = self._text
-        framing = self._framing
+        turn_format = self._turn_format
         _, closes, excerpt = self.shown[turn][-1]
         later = bisect_left(self._opens, closes + 1)
         limit = self._opens[later] if later < len(self._opens) else len(text)
-        closer = framing.closer
-        if excerpt.kind == "call" and (closer := framing.call_closer):
+        closer = turn_format.closer
+        if excerpt.kind == "call" and (closer := turn_format.call_closer):
             # Arguments follow the name, and may hold any text but a control token.
             search = text.find if self._stop.fullmatch(closer) else text.rfind
             found = search(closer, closes, limit)
@@ -85,9 +89,9 @@ class TurnFinder:
         else:
             found = text.find(closer, closes, limit) if is_assistant else -1
         end = closes if found < 0 else found + len(closer)
-        is_closed = found >= 0 and not framing.is_open_ended and bool(closer.strip())
+        is_closed = found >= 0 and not turn_format.is_open_ended and bool(closer.strip())
         if is_closed or (found >= 0 and self._stop.fullmatch(closer) and closer.isspace()):
             return end, True
-        if (stop := self._stop.match(text, end)) and (is_assistant or not framing.is_open_ended):
+        if (stop := self._stop.match(text, end)) and (is_assistant or not turn_format.is_open_ended):
             return stop.end(), True
         return end, False

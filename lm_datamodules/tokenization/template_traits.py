@@ -21,7 +21,7 @@ _TAG = r"<[^<>\s]{1,40}>"
 
 
 @dataclass(frozen=True)
-class Framing:
+class TurnFormat:
     """The template's own text around an assistant's turn. Any of the strings may be empty.
 
     Attributes:
@@ -39,8 +39,11 @@ class Framing:
     is_open_ended: bool = False
 
 
-class Dialect:
-    """`run(messages, **variables)` renders a chat. `special` matches the special tokens."""
+class TemplateTraits:
+    """What a template can show, and in which form it wants it. Each trait is probed when first asked for.
+
+    `run(messages, **variables)` renders a chat. `special` is a pattern that matches the special tokens.
+    """
 
     def __init__(self, run: Callable[..., str], special: str, eos: str | None) -> None:
         self._run = run
@@ -110,10 +113,10 @@ class Dialect:
         return self.takes_argument_mappings or self.takes_argument_text
 
     @cached_property
-    def framing(self) -> Framing:
+    def turn_format(self) -> TurnFormat:
         exchange = self._shown([_user(), _assistant()])
         if _ASKED not in exchange or _ANSWERED not in exchange:
-            return Framing()
+            return TurnFormat()
         gap, tail = self._atoms(exchange, _ASKED, _ANSWERED), self._atoms(exchange, _ANSWERED)
         unprompted = self._atoms(self._shown([_user()]), _ASKED)
         prompted = self._atoms(self._shown([_user()], add_generation_prompt=True), _ASKED)
@@ -127,7 +130,7 @@ class Dialect:
         closer = "".join(self._through_stop(ending))
         opener = self._atoms(self._call, header, _TOOL) if header else []
         openers = tuple("".join(opener[start:]) for start in range(len(opener)))
-        return Framing(header, closer, self._call_closer(closer), openers, not "".join(tail).strip())
+        return TurnFormat(header, closer, self._call_closer(closer), openers, not "".join(tail).strip())
 
     @cached_property
     def _call(self) -> str:

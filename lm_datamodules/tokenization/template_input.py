@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from lm_datamodules.documents import Call, Chat, Details, Message, Remark
 from lm_datamodules.errors import BadRecordError, printable
-from lm_datamodules.tokenization.dialect import END_THINK, THINK, Dialect, Turn
 from lm_datamodules.tokenization.specials import KEY, Specials
+from lm_datamodules.tokenization.template_traits import END_THINK, THINK, TemplateTraits, Turn
 
 THINKING_START, THINKING_END = "<|thinking|>", "<|/thinking|>"
 REFUSED = "refused by the chat template"
@@ -47,16 +47,21 @@ class Excerpt(NamedTuple):
     after: str
 
 
-class Script:
-    """`is_ours` for the library's own templates, whose format for tools is the one written here.
+class TemplateInput:
+    """One chat, as the `messages` and `tools` that a template takes.
 
-    `thinks_in_tags` if the template's models write their reasoning between think tags.
+    Args:
+        chat: The chat.
+        traits: What the template takes.
+        specials: The special tokens, whose spellings are hidden in the chat's text.
+        is_ours: The template is one of the library's own, whose format for tools is the one written here.
+        thinks_in_tags: The template's models write their reasoning between think tags.
     """
 
     def __init__(
-        self, chat: Chat, dialect: Dialect, specials: Specials, is_ours: bool, thinks_in_tags: bool
+        self, chat: Chat, traits: TemplateTraits, specials: Specials, is_ours: bool, thinks_in_tags: bool
     ) -> None:
-        self._dialect = dialect
+        self._traits = traits
         self._specials = specials
         self._thinks_in_tags = thinks_in_tags
         self.turns = list(chat.turns())
@@ -64,12 +69,12 @@ class Script:
         self.excerpts: list[Excerpt] = []
         self.excerpts_of: list[list[int]] = []  # Their numbers, by turn.
         self._marked: Container[str] = ()
-        self._calls_as_text = any(details.calls for details in chat.details) and not dialect.shows_calls
+        self._calls_as_text = any(details.calls for details in chat.details) and not traits.shows_calls
         if self._calls_as_text and not is_ours:
             self.remarks.append(_CALLS_AS_TEXT)
         self.tools: Any = specials.hide_within(json.loads(chat.tools or "null"))
         self._listed_tools = None
-        if chat.tools and not dialect.shows_tools:
+        if chat.tools and not traits.shows_tools:
             if is_ours or self._calls_as_text:
                 self._listed_tools = "<tools>\n" + "\n".join(map(_dumped, self.tools)) + "\n</tools>"
             else:
@@ -80,17 +85,17 @@ class Script:
         self.excerpts = []
         self.excerpts_of = [[] for _ in self.turns]
         self._marked = marked
-        turns = [self._turn(number, *each) for number, each in enumerate(self.turns)]
+        turns = [self._turn(number, message, details) for number, (message, details) in enumerate(self.turns)]
         if self._listed_tools and turns[0]["role"] in ("system", "developer"):
             turns[0]["content"] += "\n\n" + self._listed_tools
         elif self._listed_tools:
             turns.insert(0, {"role": "system", "content": self._listed_tools})
-        return list(map(self._dialect.shaped, turns)) if self._dialect.takes_parts else turns
+        return list(map(self._traits.shaped, turns)) if self._traits.takes_parts else turns
 
     def _turn(self, number: int, message: Message, details: Details) -> Turn:
         role = message.role
         hide = self._specials.hide
-        if role == "developer" and not self._dialect.knows_developer:
+        if role == "developer" and not self._traits.knows_developer:
             role = "system"
         turn: Turn = {"role": hide(role), "content": ""}
         if message.reasoning is not None:
@@ -108,9 +113,9 @@ class Script:
         return turn
 
     def _reasoning(self, text: str) -> Turn:
-        if key := self._dialect.reasoning_key:
+        if key := self._traits.reasoning_key:
             return {key: text}
-        if self._thinks_in_tags and self._dialect.keeps_think_tags:
+        if self._thinks_in_tags and self._traits.keeps_think_tags:
             return {"content": f"{THINK}\n{text}\n{END_THINK}\n\n"}
         return {"content": THINKING_START + text + THINKING_END}
 
@@ -118,7 +123,7 @@ class Script:
         content = message.content
         if message.role != "assistant":
             result = _RESULT.fullmatch(content.strip())
-            if result and message.role == "tool" and self._dialect.tags_results:  # Or they would be doubled.
+            if result and message.role == "tool" and self._traits.tags_results:  # Or they would be doubled.
                 return self._excerpt(number, "text", result[2].strip("\n"))
             if result := _RESULT.fullmatch(content):
                 hide = self._specials.hide
@@ -135,11 +140,11 @@ class Script:
 
     def _call(self, number: int, call: Call) -> Turn:
         arguments = _parsed(call.arguments)
-        dialect = self._dialect
+        traits = self._traits
         is_mapping = isinstance(arguments, dict)
         # Text that the record spelled in its own way keeps that spelling, where the template allows.
         is_as_dumped = is_mapping and _dumped(arguments) == call.arguments
-        if dialect.takes_argument_text and not (dialect.takes_argument_mappings and is_as_dumped):
+        if traits.takes_argument_text and not (traits.takes_argument_mappings and is_as_dumped):
             arguments = call.arguments
         elif not is_mapping:
             raise BadRecordError(
