@@ -307,15 +307,16 @@ class TestFailures:
             attached().readers()
 
     @pytest.mark.parametrize("pinned", [False, True])
-    def test_an_unreachable_hub_fails_in_seconds(self, hub, attached, pinned):
+    def test_an_unreachable_hub_fails_in_seconds(self, hub, attached, pinned, monkeypatch):
         hub.push("owner/corpus", repository())
         if pinned:
             attached().pin()
         hub.stop()
-        start = time.monotonic()
+        waits = []
+        monkeypatch.setattr(time, "sleep", waits.append)
         with pytest.raises(SourceError, match=f"can't be reached at {hub.url}.*HF_ENDPOINT"):
             attached().readers()
-        assert time.monotonic() - start < 10
+        assert len(waits) == 1 and waits[0] <= 1
         assert attached().describe().startswith("owner/corpus@")
 
     def test_a_hub_that_never_answers_times_out(self, hub, attached, monkeypatch):

@@ -8,7 +8,7 @@ from lm_datamodules import HubSource
 from lm_datamodules.cli import main
 from lm_datamodules.errors import ConfigError, LMDataWarning, SourceError
 from tests.support.hub import card, hub_fixture, parquet, texts  # noqa: F401
-from tests.support.timing import cpu_time
+from tests.support.reading import calls_made
 
 pytestmark = pytest.mark.filterwarnings("error::lm_datamodules.LMDataWarning")
 
@@ -181,16 +181,18 @@ def test_a_wrong_reader_in_an_early_cache_is_corrected_only_when_text_is_read(hu
 
 
 @pytest.mark.slow
-def test_finding_the_layout_takes_time_in_proportion_to_the_files(hub):
-    def seconds(files):
+def test_finding_the_layout_takes_work_in_proportion_to_the_files(hub):
+    def calls(files):
         names = (f"data/{number}.jsonl" for number in range(files))
         hub.push(REPO, {"README.md": card({"default": {"train": "data/*"}}), **dict.fromkeys(names, b"{}")})
-        with cpu_time() as spent:
-            assert len(HubSource(REPO).pieces()) == files
-        return spent.seconds
+        pieces = []
+        count = calls_made(lambda: pieces.extend(HubSource(REPO).pieces()))
+        assert len(pieces) == files
+        return count
 
-    seconds(1)  # The first call imports.
-    assert seconds(16_000) < 2.5 * 16 * seconds(1000)
+    calls(1)  # The first call imports.
+    few, more, most = calls(500), calls(1000), calls(2000)
+    assert (most - more) / 1000 < 1.1 * (more - few) / 500
 
 
 def test_overlapping_globs_read_a_file_once_and_formats_do_not_mix(hub, tmp_path):

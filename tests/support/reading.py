@@ -1,5 +1,6 @@
 """Reads a source the way the store does, and gives back plain values."""
 
+import cProfile
 import pickle
 
 from lm_datamodules.documents import Document, LongText
@@ -14,6 +15,13 @@ def items(source, *, pickled=True):
                 item = item._replace(content="".join(item.content.blocks()))
             found.append(item)
     return found
+
+
+def calls_made(function):
+    """How many calls `function` makes in this thread, to Python or C: its cost, on any machine."""
+    profile = cProfile.Profile()
+    profile.runcall(function)
+    return sum(entry.callcount for entry in profile.getstats())
 
 
 def texts(source, **options):

@@ -1,6 +1,7 @@
 import os
 import shutil
 import struct
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from lm_datamodules.sources.files import FileSource
 from lm_datamodules.sources.kinds import is_token_path
 from lm_datamodules.sources.tokens import TokenFileSource
 from lm_datamodules.token_files import checks
-from tests.support.timing import cpu_time
+from tests.support.reading import calls_made
 from tests.support.token_files import (
     DOCUMENTS,
     ENDS,
@@ -351,13 +352,14 @@ def test_tokens_beside_text_are_ambiguous_but_not_beside_notes(data):
             is_token_path(value)
 
 
-@pytest.mark.slow
 def test_a_folder_of_many_text_files_is_told_quickly(data):
-    for number in range(50_000):
+    for number in range(5000):
         (data / f"{number}.txt").touch()
-    with cpu_time() as spent:
-        assert not is_token_path(data)
-    assert spent.seconds < 0.5
+    assert not is_token_path(data)
+    with mock.patch("os.stat", wraps=os.stat) as stat:
+        is_token_path(data)
+    assert stat.call_count < 10
+    assert calls_made(lambda: is_token_path(data)) < 6 * 5000
 
 
 @pytest.mark.parametrize("word", ["dev", "Dev", "eval", "heldout", "holdout", "devtest"])
