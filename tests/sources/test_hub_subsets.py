@@ -8,7 +8,7 @@ from lm_datamodules import HubSource
 from lm_datamodules.cli import main
 from lm_datamodules.errors import ConfigError, LMDataWarning, SourceError
 from tests.support.hub import card, hub_fixture, parquet, texts  # noqa: F401
-from tests.support.reading import calls_made
+from tests.support.reading import lines_run
 
 pytestmark = pytest.mark.filterwarnings("error::lm_datamodules.LMDataWarning")
 
@@ -182,16 +182,16 @@ def test_a_wrong_reader_in_an_early_cache_is_corrected_only_when_text_is_read(hu
 
 @pytest.mark.slow
 def test_finding_the_layout_takes_work_in_proportion_to_the_files(hub):
-    def calls(files):
+    def lines(files):
         names = (f"data/{number}.jsonl" for number in range(files))
         hub.push(REPO, {"README.md": card({"default": {"train": "data/*"}}), **dict.fromkeys(names, b"{}")})
         pieces = []
-        count = calls_made(lambda: pieces.extend(HubSource(REPO).pieces()))
+        count = lines_run(lambda: pieces.extend(HubSource(REPO).pieces()))
         assert len(pieces) == files
         return count
 
-    calls(1)  # The first call imports.
-    few, more, most = calls(500), calls(1000), calls(2000)
+    lines(1)  # The first call imports.
+    few, more, most = lines(500), lines(1000), lines(2000)
     assert (most - more) / 1000 < 1.1 * (more - few) / 500
 
 

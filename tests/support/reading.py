@@ -1,7 +1,7 @@
 """Reads a source the way the store does, and gives back plain values."""
 
-import cProfile
 import pickle
+import sys
 
 from lm_datamodules.documents import Document, LongText
 
@@ -17,11 +17,22 @@ def items(source, *, pickled=True):
     return found
 
 
-def calls_made(function):
-    """How many calls `function` makes in this thread, to Python or C: its cost, on any machine."""
-    profile = cProfile.Profile()
-    profile.runcall(function)
-    return sum(entry.callcount for entry in profile.getstats())
+def lines_run(function):
+    """How many lines of Python `function` runs in this thread: its cost, on any machine."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += event == "line"
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(previous)
+    return count
 
 
 def texts(source, **options):

@@ -11,7 +11,7 @@ from lm_datamodules.sources.files import FileSource
 from lm_datamodules.sources.kinds import is_token_path
 from lm_datamodules.sources.tokens import TokenFileSource
 from lm_datamodules.token_files import checks
-from tests.support.reading import calls_made
+from tests.support.reading import lines_run
 from tests.support.token_files import (
     DOCUMENTS,
     ENDS,
@@ -359,7 +359,7 @@ def test_a_folder_of_many_text_files_is_told_quickly(data):
     with mock.patch("os.stat", wraps=os.stat) as stat:
         is_token_path(data)
     assert stat.call_count < 10
-    assert calls_made(lambda: is_token_path(data)) < 6 * 5000
+    assert lines_run(lambda: is_token_path(data)) < 10 * 5000
 
 
 @pytest.mark.parametrize("word", ["dev", "Dev", "eval", "heldout", "holdout", "devtest"])
