@@ -21,7 +21,7 @@ import xxhash
 from lm_datamodules.errors import LMDataError, LMDataWarning, SourceError, import_extra, printable
 from lm_datamodules.files.memo import Memo, digest
 from lm_datamodules.files.names import is_web, redact, shown
-from lm_datamodules.files.transfer import RangeReader, Unreachable, may_pass, retrying
+from lm_datamodules.files.transfer import RangeReader, Unreachable, is_retryable, retrying
 
 TIMEOUT_SECONDS = 30
 _UNKNOWN_SIZE = -1
@@ -71,7 +71,9 @@ class _Connection:
     """Reads one version of a file, and goes on where it was after a dropped connection."""
 
     def __init__(self, file: RemoteFile, **options: Any) -> None:
-        self._file, self._options, self._hasher = file, options, xxhash.xxh3_128()
+        self._file = file
+        self._options = options
+        self._hasher = xxhash.xxh3_128()
         self._stream: Any = None
 
     def read_at(self, start: int, count: int) -> bytes:
@@ -230,7 +232,8 @@ def _describe(url: str, version: str, size: int, permalink: str = "") -> RemoteF
 
 
 def _hashed(file: RemoteFile) -> RemoteFile:
-    hasher, size = xxhash.xxh3_128(), 0
+    hasher = xxhash.xxh3_128()
+    size = 0
     with closing(_Connection(file._replace(content=""))) as connection:
         while data := connection.read_at(size, _HASH_BYTES):
             hasher.update(data)
@@ -294,7 +297,7 @@ def _reporting(url: str) -> Iterator[None]:
     except FileNotFoundError:
         raise Missing(f"{shown(url)} doesn't exist. Check the URL.") from None
     except Exception as error:
-        kind = Unreachable if may_pass(error) else SourceError
+        kind = Unreachable if is_retryable(error) else SourceError
         if not isinstance(error, urllib.error.HTTPError):
             cause = printable(redact(f"{type(error).__name__}: {error}", url))
             raise kind(

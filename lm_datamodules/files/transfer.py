@@ -26,7 +26,7 @@ class Unreachable(SourceError):
     """No answer, as opposed to an answer that the file is gone or forbidden."""
 
 
-def may_pass(error: Exception) -> bool:
+def is_retryable(error: Exception) -> bool:
     """Whether asking again could help. Each fsspec back end has exception classes of its own."""
     if isinstance(error, urllib.error.HTTPError):
         return error.code >= 500 or error.code == 429
@@ -39,7 +39,7 @@ def retrying(attempt: Callable[[], _Value]) -> _Value:
         try:
             return attempt()
         except Exception as error:
-            if not may_pass(error):
+            if not is_retryable(error):
                 raise
         time.sleep(seconds)
     return attempt()
@@ -49,8 +49,10 @@ class RangeReader(io.RawIOBase):
     """A file whose bytes come from `read_at`. If that reads ahead, `fetch` is a way to them that doesn't."""
 
     def __init__(self, read_at: ReadAt, size: int, fetch: ReadAt | None = None) -> None:
-        self._read_at, self._position = read_at, 0
-        self.size, self.fetch = size, fetch or read_at
+        self._read_at = read_at
+        self._position = 0
+        self.size = size
+        self.fetch = fetch or read_at
 
     def readable(self) -> bool:
         return True

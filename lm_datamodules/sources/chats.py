@@ -1,7 +1,6 @@
 """Turns a list of messages into a `Chat`, or says why it is of no use."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from lm_datamodules.documents import NO_DETAILS, Chat, Details, Message, Remark, Skipped
@@ -76,14 +75,15 @@ def _are_turns(items: list[Any]) -> bool:
     if not items or not has_role(items[0]):
         return False
     try:
-        return all(draft.role in ROLES.values() for draft in drafted(items))
+        return all(draft.role in ROLES.values() for draft in parse_messages(items))
     except BadRecordError:
         return False
 
 
-def drafted(items: list[Any], alternating: bool = False) -> list[Draft]:
-    """Reasoning, text and calls that come as items of their own are one turn of the assistant.
+def parse_messages(items: list[Any], alternating: bool = False) -> list[Draft]:
+    """A record's list of messages, as a draft for each turn.
 
+    Reasoning, text and calls that come as items of their own become one turn of the assistant.
     With `alternating`, a list of bare strings is the user's and the assistant's turns.
     """
     # `datasets` and Spark may keep each message as JSON text.
@@ -93,7 +93,7 @@ def drafted(items: list[Any], alternating: bool = False) -> list[Draft]:
     drafts: list[Draft] = []
     for number, item in enumerate(items, 1):
         for draft in drafts_of(from_json(item), number):
-            if drafts and _carries_on(drafts[-1], draft):
+            if drafts and _continues(drafts[-1], draft):
                 drafts[-1].reasoning += draft.reasoning
                 drafts[-1].text += draft.text
                 drafts[-1].calls += draft.calls
@@ -103,14 +103,14 @@ def drafted(items: list[Any], alternating: bool = False) -> list[Draft]:
     return drafts
 
 
-def _carries_on(last: Draft, draft: Draft) -> bool:
+def _continues(last: Draft, draft: Draft) -> bool:
     if not last.role == draft.role == "assistant" or last.weight != draft.weight:
         return False
     only_thought = bool(last.reasoning) and not (last.text or last.calls)
     return only_thought or (bool(draft.calls) and not (draft.text or draft.reasoning))
 
 
-def finished(
+def build_chat(
     drafts: list[Draft],
     tools: list[Any],
     remarks: list[Remark],
@@ -138,22 +138,17 @@ def finished(
     if len(drafts) > 1 and all(_JSON_STRING.fullmatch(draft.text) for draft in drafts):
         remarks.append(_QUOTED)
     messages = tuple(
-        Message(each.role, each.text, each.reasoning or None if _shows(each, include_reasoning) else None)
-        for each in drafts
+        Message(draft.role, draft.text, draft.reasoning or None if _shows(draft, include_reasoning) else None)
+        for draft in drafts
     )
-    details = tuple(Details(tuple(each.calls), each.call_id, each.name, bool(each.weight)) for each in drafts)
+    details = tuple(
+        Details(tuple(draft.calls), draft.call_id, draft.name, bool(draft.weight)) for draft in drafts
+    )
     tools = tools or [tool for draft in drafts for tool in draft.tools]
     if tools and drafts[0].role in ("system", "developer") and are_described_in(tools, drafts[0].text):
         tools = []
-    details = details if any(each != NO_DETAILS for each in details) else ()
+    details = details if any(detail != NO_DETAILS for detail in details) else ()
     return Chat(messages, assistant_only, details, as_json(tools) if tools else None, plain)
-
-
-def parse_chat(turns: Sequence[object], *, include_reasoning: bool, assistant_only: bool) -> Chat | None:
-    """The chat that `turns` spell, or None if a source would skip it. Kept for released callers."""
-    drafts = drafted(list(turns))
-    chat = finished(drafts, [], [], include_reasoning=include_reasoning, assistant_only=assistant_only)
-    return chat if isinstance(chat, Chat) else None
 
 
 def _shows(draft: Draft, include_reasoning: bool) -> bool:

@@ -29,7 +29,7 @@ _SUBMITTED_BYTES = 2**30
 
 @dataclass(frozen=True)
 class Target:
-    """One store: what decides its tokens, and how much of it is needed."""
+    """A store to build: the `recipe` that its key hashes, how much of it is needed, and notes for people."""
 
     recipe: dict[str, Any]
     need: Need
@@ -85,7 +85,8 @@ def build(
             folder.tidy()
         if executor is not None:
             stack.enter_context(_explaining_dead_workers())
-        readers, skip_errors = source.readers(), source.on_error == "skip"
+        readers = source.readers()
+        skip_errors = source.on_error == "skip"
         known = next(filter(None, map(load_manifest, folders.values())), None)
         holdout: Holdout | None = Holdout(**known.holdout) if known else Holdout(val_fraction)
         if not known and val_fraction:
@@ -98,8 +99,11 @@ def build(
             builds = {side: _Build(folders[side], targets[side], holdout, len(readers)) for side in sides}
             with progress_bar(f"Tokenizing {label}") as bar:
                 jobs = _Jobs(readers, builds, encoder, holdout, skip_errors, bar)
-                jobs.run_here() if executor is None else jobs.run_on(executor)
-            if all(each.finish() for each in builds.values()):
+                if executor is None:
+                    jobs.run_here()
+                else:
+                    jobs.run_on(executor)
+            if all(store.finish() for store in builds.values()):
                 return
         for folder in folders.values():
             folder.remove(list(folder.sizes()))
@@ -107,10 +111,12 @@ def build(
 
 
 class _Build:
-    """One store's shards so far."""
+    """One store while it is built: its shards so far, and how much it still needs."""
 
     def __init__(self, folder: Folder, target: Target, holdout: Holdout, pieces: int) -> None:
-        self.folder, self.need, self._whole_need = folder, target.need, target.need
+        self.folder = folder
+        self.need = target.need
+        self._whole_need = target.need
         old = load_manifest(folder)
         listed = old.shards if old else ()
         self.manifest = Manifest(target.recipe, target.about, asdict(holdout), pieces, listed)
@@ -120,13 +126,17 @@ class _Build:
         self.has_tokens = False
 
     def request(self, piece: int) -> Request | None:
-        """What `piece` still has to give. Unfinished earlier pieces count as empty, so it may be too much."""
+        """What this store still wants of `piece`, or None if it has enough.
+
+        Earlier pieces that are still under way count as empty, so it may ask for too much.
+        """
         run = chain(self.shards[piece])
         if self.need.met or self.need.after(run).met or (run and run[-1].last):
             return None
         return Request(self.folder, self.need, self.shards[piece], opens_store=not self.has_tokens)
 
     def count(self, piece: int, written: list[Shard]) -> None:
+        """Add the shards that were just written, and take the whole piece off the need."""
         self.shards[piece] = self.shards[piece] + written
         run = chain(self.shards[piece])
         self.need = self.need.after(run)
@@ -154,6 +164,8 @@ class _Build:
 
 @dataclass
 class _Jobs:
+    """Tokenizes piece after piece, here or on an executor, until every store has what it needs."""
+
     readers: list[PieceReader]
     builds: dict[str, _Build]
     encoder: Encoder
@@ -178,9 +190,11 @@ class _Jobs:
         try:
             for piece, job in self._jobs():
                 pending[piece] = executor.submit(build_piece, job) if job else None
-                while not self._met and len(pending) >= self._width(done=piece + 1 - len(pending)):
+                while not self._have_enough and len(pending) >= self._max_in_flight(
+                    done=piece + 1 - len(pending)
+                ):
                     collect_oldest()
-            while pending and not self._met:
+            while pending and not self._have_enough:
                 collect_oldest()
             # The rest lie beyond the budget, so their errors don't count: a local build never reads them.
             wait([future for future in pending.values() if future and not future.cancel()])
@@ -189,20 +203,20 @@ class _Jobs:
                 future.cancel()
 
     @property
-    def _met(self) -> bool:
-        return all(each.need.met for each in self.builds.values())
+    def _have_enough(self) -> bool:
+        return all(store.need.met for store in self.builds.values())
 
     @cached_property
     def _most_submitted(self) -> int:
         return max(16, min(_MAX_SUBMITTED, _SUBMITTED_BYTES // len(pickle.dumps(self.encoder))))
 
-    def _width(self, done: int) -> int:
+    def _max_in_flight(self, done: int) -> int:
         """How many pieces may be under way at once."""
         builds = self.builds.values()
         shared_bos = self.encoder.bos_id is not None and self.encoder.bos_id == self.encoder.eos_id
-        if shared_bos and not all(each.has_tokens for each in builds):
+        if shared_bos and not all(store.has_tokens for store in builds):
             return 1  # Only the store's first document takes a BOS, and its piece isn't known yet.
-        if any(each.need == Need() for each in builds):
+        if any(store.need == Need() for store in builds):
             return self._most_submitted
         # Under a budget, grow with the work done, so that at most as much again is wasted.
         return min(self._most_submitted, max(1, done))
@@ -210,17 +224,17 @@ class _Jobs:
     def _jobs(self) -> Iterator[tuple[int, PieceJob | None]]:
         pieces = len(self.readers)
         for piece, reader in enumerate(self.readers):
-            if self._met:
+            if self._have_enough:
                 return
             requests = {
-                side: request for side, each in self.builds.items() if (request := each.request(piece))
+                side: request for side, store in self.builds.items() if (request := store.request(piece))
             }
             job = PieceJob(reader, piece, pieces, self.encoder, self.holdout, self.skip_errors, requests)
             yield piece, job if requests else None
 
     def _count(self, piece: int, written: dict[str, list[Shard]]) -> None:
-        for side, each in self.builds.items():
-            each.count(piece, written.get(side, []))
+        for side, store in self.builds.items():
+            store.count(piece, written.get(side, []))
         self.bar.set_postfix_str(f"piece {piece + 1} of {len(self.readers)}", refresh=False)
 
 

@@ -21,6 +21,8 @@ from lm_datamodules.store.shard import SHARD_SUFFIX, Shard, read_footer
 
 MANIFEST = "manifest.json"
 FORMAT = 1
+# In `about`. Raise it when a correction changes how records are read: see `migrations/store_check.py`.
+READER_VERSION = {"reading": 2}
 _KIND = "lm-datamodules store"
 
 
@@ -112,7 +114,8 @@ class Manifest:
 
     def rescanned(self, folder: Folder) -> "Manifest":
         """This manifest with the longest unbroken prefix that the folder holds now."""
-        found, shards = self.survey(folder), []
+        found = self.survey(folder)
+        shards = []
         for piece in range(self.pieces):
             run = chain(found[piece])
             shards += run
@@ -152,7 +155,8 @@ def chain(shards: Iterable[Shard], start: int = 0) -> list[Shard]:
     for shard in sorted(shards, key=lambda shard: (shard.start, shard.stop)):
         if shard.start in reached:
             reached.setdefault(end if shard.last else shard.stop, shard)
-    run, link = [], reached[max(reached)]
+    run = []
+    link = reached[max(reached)]
     while link is not None:
         run.append(link)
         link = reached[link.start]

@@ -56,15 +56,20 @@ class Encoder:
         every_bos = self.bos_id is not None and self.bos_id != self.eos_id
 
         arrays: list[NDArray[Any]] = []
-        masks, index, origins, position = [], [], [], 0
+        masks = []
+        index = []
+        origins = []
+        position = 0
         for content, first, entry in parts:
             ids, mask = next(chat_ids) if isinstance(content, Chat) else (next(text_ids), None)
             if isinstance(content, Chat) and not content.plain:
                 opens = closes = False  # Its template writes what it needs.
             else:
-                opens, closes = first and (every_bos or (opens_store and not arrays)), entry is not None
+                opens = first and (every_bos or (opens_store and not arrays))
+                closes = entry is not None
                 if self.tokenizer.parses_special_tokens:
-                    opens, closes = opens and self._lacks_bos(ids), closes and self._lacks_eos(ids)
+                    opens = opens and self._lacks_bos(ids)
+                    closes = closes and self._lacks_eos(ids)
             if mask is not None:
                 masks.append((position, np.concatenate([np.zeros(opens * len(bos), np.uint8), mask])))
             if opens:
@@ -149,7 +154,7 @@ def build_piece(job: PieceJob, report: Callable[[int], object] | None = None) ->
 
 
 class _Writer:
-    """Writes one side's parts, passing over those that existing shards hold."""
+    """Writes one side's parts, skipping those that existing shards hold."""
 
     def __init__(
         self,
@@ -159,8 +164,11 @@ class _Writer:
         skipped: Counter[str],
         report: Callable[[int], object] | None,
     ) -> None:
-        self._job, self._request, self._pool = job, request, pool
-        self._skipped, self._report = skipped, report
+        self._job = job
+        self._request = request
+        self._pool = pool
+        self._skipped = skipped
+        self._report = report
         self.written: list[Shard] = []
         self._need = request.need
         self._seen = 0
@@ -169,7 +177,7 @@ class _Writer:
         self._encoding: deque[Future[Encoded]] = deque()
         self._file: ShardFile | None = None
         self._finished = False
-        self._pass_existing()
+        self._skip_existing()
 
     def add(self, part: Part) -> bool:
         """Take the next part. Returns whether more are wanted."""
@@ -195,7 +203,8 @@ class _Writer:
         if self._batch:
             opens_store = self._request.opens_store and self._seen == len(self._batch)
             self._encoding.append(self._pool.submit(self._job.encoder.encode, self._batch, opens_store))
-            self._batch, self._batch_size = [], 0
+            self._batch = []
+            self._batch_size = 0
 
     def close_shard(self, last: bool) -> None:
         if self._seen < self._start:
@@ -204,17 +213,18 @@ class _Writer:
                 "under the same fingerprint. Change the fingerprint or `cache_key` whenever the data changes."
             )
         self._submit(waiting=0)
-        job, file = self._job, self._open_file()
+        job = self._job
+        file = self._open_file()
         place = {"piece": job.piece, "pieces": job.pieces, "start": self._start, "stop": self._seen}
         self.written.append(file.commit(**place, last=last, skipped=dict(self._skipped)))
         self._file = None
-        self._pass_existing()
+        self._skip_existing()
 
     def discard(self) -> None:
         if self._file is not None:
             self._file.discard()
 
-    def _pass_existing(self) -> None:
+    def _skip_existing(self) -> None:
         run = chain(self._request.existing, self._seen)
         self._start = run[-1].stop if run else self._seen
         self._finished = bool(run) and run[-1].last

@@ -14,7 +14,7 @@ import xxhash
 
 from lm_datamodules.errors import StoreError
 from lm_datamodules.files.mapping import MappedFile
-from lm_datamodules.files.writing import cache_file
+from lm_datamodules.files.writing import cache_file, sweep
 from lm_datamodules.ragged import Ints, running_total
 from lm_datamodules.store.folders import DAMAGED_SUFFIX
 
@@ -40,6 +40,7 @@ class Table:
         return bytes(MappedFile(str(self.path), 0).view[-8:]).hex()
 
     def _write(self, groups: Iterable[tuple[Ints, Ints]]) -> None:
+        sweep(self.path.parent, shared=True)  # What killed builds left, of this table or another.
         if read_table(self.path) is None:
             write_table(self.path, groups)
 
@@ -55,7 +56,9 @@ class Table:
 
 def write_table(path: Path, groups: Iterable[tuple[Ints, Ints]]) -> None:
     """Each group has its spans in row order, and the number of spans in each of its rows."""
-    checksum, spans, rows = xxhash.xxh3_64(), 0, 0
+    checksum = xxhash.xxh3_64()
+    spans = 0
+    rows = 0
     with cache_file(path) as file, tempfile.TemporaryFile(dir=path.parent) as firsts:
 
         def write(data: Any) -> None:
@@ -65,7 +68,8 @@ def write_table(path: Path, groups: Iterable[tuple[Ints, Ints]]) -> None:
         for group, counts in groups:
             write(np.ascontiguousarray(group, "<i8").reshape(-1).data)
             firsts.write((spans + running_total(counts)[:-1]).astype("<i8").data)
-            spans, rows = spans + len(group), rows + len(counts)
+            spans = spans + len(group)
+            rows = rows + len(counts)
         firsts.seek(0)
         while block := firsts.read(1 << 20):
             write(block)

@@ -1,6 +1,7 @@
 """Reads a source the way the store does, and gives back plain values."""
 
 import pickle
+import sys
 
 from lm_datamodules.documents import Document, LongText
 
@@ -14,6 +15,24 @@ def items(source, *, pickled=True):
                 item = item._replace(content="".join(item.content.blocks()))
             found.append(item)
     return found
+
+
+def lines_run(function):
+    """How many lines of Python `function` runs in this thread: its cost, on any machine."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += event == "line"
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(previous)
+    return count
 
 
 def texts(source, **options):

@@ -21,7 +21,7 @@ _TAG = r"<[^<>\s]{1,40}>"
 
 
 @dataclass(frozen=True)
-class Framing:
+class TurnFormat:
     """The template's own text around an assistant's turn. Any of the strings may be empty.
 
     Attributes:
@@ -39,21 +39,28 @@ class Framing:
     is_open_ended: bool = False
 
 
-class Dialect:
-    """`run(messages, **variables)` renders a chat. `special` matches the special tokens."""
+class TemplateTraits:
+    """What a template can show, and in which form it wants it. Each trait is probed when first asked for.
+
+    `run(messages, **variables)` renders a chat. `special` is a pattern that matches the special tokens.
+    """
 
     def __init__(self, run: Callable[..., str], special: str, eos: str | None) -> None:
-        self._run, self._eos = run, eos
+        self._run = run
+        self._eos = eos
         self._special = re.compile(special)
         # A control token is compared whole, or `<|end|>` and `<|return|>` would have "<|" in common.
         self._atom = re.compile("|".join([special, *([re.escape(eos)] if eos else []), _TAG, "."]), re.DOTALL)
-        self.takes_parts, self._opening = False, list[Turn]()
+        self.takes_parts = False
+        self._opening = list[Turn]()
         for parts, opening in ((parts, opening) for opening in ([], [_system()]) for parts in (False, True)):
-            self.takes_parts, self._opening = parts, opening
+            self.takes_parts = parts
+            self._opening = opening
             if _ASKED in self._shown([_user(), _assistant()]):
                 break
         else:
-            self.takes_parts, self._opening = False, []
+            self.takes_parts = False
+            self._opening = []
 
     def shaped(self, turn: Turn) -> Turn:
         """`turn` with its content as the template wants it."""
@@ -106,10 +113,10 @@ class Dialect:
         return self.takes_argument_mappings or self.takes_argument_text
 
     @cached_property
-    def framing(self) -> Framing:
+    def turn_format(self) -> TurnFormat:
         exchange = self._shown([_user(), _assistant()])
         if _ASKED not in exchange or _ANSWERED not in exchange:
-            return Framing()
+            return TurnFormat()
         gap, tail = self._atoms(exchange, _ASKED, _ANSWERED), self._atoms(exchange, _ANSWERED)
         unprompted = self._atoms(self._shown([_user()]), _ASKED)
         prompted = self._atoms(self._shown([_user()], add_generation_prompt=True), _ASKED)
@@ -123,7 +130,7 @@ class Dialect:
         closer = "".join(self._through_stop(ending))
         opener = self._atoms(self._call, header, _TOOL) if header else []
         openers = tuple("".join(opener[start:]) for start in range(len(opener)))
-        return Framing(header, closer, self._call_closer(closer), openers, not "".join(tail).strip())
+        return TurnFormat(header, closer, self._call_closer(closer), openers, not "".join(tail).strip())
 
     @cached_property
     def _call(self) -> str:
