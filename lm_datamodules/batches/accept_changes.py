@@ -56,7 +56,7 @@ def settings_over_time(
 def accept(
     then: "RunPlan", place: RunPlace, before: dict[str, Any], now: dict[str, Any], **about: Any
 ) -> tuple["RunPlan", RunPlace]:
-    """The plan that runs as `then` up to `place` and by the config from there, and where the run stands in it.
+    """The plan that runs as `then` up to `place` and by the config from there, and the run's place in it.
 
     Args:
         then: The saved run's plan, in which the stage has the settings `before`.

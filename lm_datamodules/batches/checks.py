@@ -42,7 +42,7 @@ def shortfalls(corpora: OpenCorpora) -> Iterator[str]:
 
 
 def checked_plan(plan: RunPlan) -> RunPlan:
-    """For a Trainer. It refuses settings that would fail in a later stage, and warns of what the plan notes."""
+    """For a Trainer. It refuses settings that would fail in a later stage, and warns of the plan's notes."""
     schedule, settings = plan.schedule, plan.settings
     if not schedule.epochs:
         raise ConfigError("Every stage has `epochs` 0, so there is nothing to train on. Raise one.")

@@ -1,4 +1,4 @@
-"""A curriculum's stores, open, and how each is cut into rows. It never changes, and knows nothing of a run."""
+"""A curriculum's stores, open, and how each is cut into rows. It knows nothing of a run."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,10 +16,10 @@ from lm_datamodules.sampling.batching import EvaluationBatching, TrainingBatchin
 from lm_datamodules.sampling.epoch import EpochShape
 from lm_datamodules.sampling.passes import DrawKey, WindowLayout
 from lm_datamodules.settings import SharedSettings, StageSettings
-from lm_datamodules.store.corpus import CorpusSupplies
+from lm_datamodules.store.corpus import CorpusSources
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.store.sharing import check_tiny_holdouts
-from lm_datamodules.store.supply import Split, SplitName, store_key
+from lm_datamodules.store.split import Split, SplitName, store_key
 from lm_datamodules.tokenization.base import Tokenizer
 from lm_datamodules.values import exact
 
@@ -41,7 +41,7 @@ class OpenCorpora:
 
     def __init__(
         self,
-        supplies: Sequence[CorpusSupplies],
+        sources: Sequence[CorpusSources],
         stages: Sequence[StageSettings],
         shared: SharedSettings,
         tokenizer: Tokenizer,
@@ -49,39 +49,39 @@ class OpenCorpora:
         repeats: bool,
     ) -> None:
         self.stages = {stage.name: stage for stage in stages}
-        self.settings = {corpus.settings.name: corpus.settings for corpus in supplies}
+        self.settings = {corpus.settings.name: corpus.settings for corpus in sources}
         self.shared = shared
         self.tokenizer = tokenizer
         self.repeats = repeats
         self.splits: dict[str, Mapping[SplitName, Split]] = {}
         self.order_tables: dict[str, OrderTable] = {}
-        self._supplies = supplies
+        self._sources = sources
         self._cache = cache
         self._windows: dict[DrawKey, Windows] = {}
         self._layouts: dict[DrawKey, WindowLayout] = {}
 
-        for corpus in supplies:
+        for corpus in sources:
             with naming(corpus.settings):
                 self.splits[corpus.settings.name] = corpus.open()
         for name, settings in self.settings.items():
             if settings.order_by:
                 self.order_tables[name] = OrderTable(self.splits[name]["train"], settings, cache)
         self._check_eos()
-        check_tiny_holdouts(supplies, self.splits)
-        self.commits = {branch: supply.pin() for corpus in supplies for branch, supply in corpus.on_branches}
+        check_tiny_holdouts(sources, self.splits)
+        self.commits = {branch: source.pin() for corpus in sources for branch, source in corpus.hub_sources}
         every = (split for splits in self.splits.values() for split in splits.values())
         self.outdated = sorted({store_key(split.identity) for split in every if split.is_outdated})
 
     def keeping(self, kept: frozenset[str]) -> "OpenCorpora":
-        """With the stores of `kept` as an earlier release filled them, for a position that comes after `setup`."""
-        if kept == set(self.outdated) or all(corpus.kept == kept for corpus in self._supplies):
+        """With the stores of `kept` as an earlier release filled them, for a loader's position."""
+        if kept == set(self.outdated) or all(corpus.checkpoint_stores == kept for corpus in self._sources):
             return self
-        for corpus in self._supplies:
-            corpus.kept = kept
+        for corpus in self._sources:
+            corpus.checkpoint_stores = kept
             with naming(corpus.settings):
                 corpus.prepare()
         stages = list(self.stages.values())
-        reopened = OpenCorpora(self._supplies, stages, self.shared, self.tokenizer, self._cache, self.repeats)
+        reopened = OpenCorpora(self._sources, stages, self.shared, self.tokenizer, self._cache, self.repeats)
         reopened.build_tables()
         return reopened
 
@@ -117,7 +117,7 @@ class OpenCorpora:
 
     def build_tables(self) -> None:
         """Write into the cache the orders and the packings that it lacks."""
-        for corpus in self._supplies:
+        for corpus in self._sources:
             if (table := self.order_tables.get(name := corpus.settings.name)) is not None:
                 train = self.splits[name]["train"]
                 with naming(corpus.settings):

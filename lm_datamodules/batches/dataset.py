@@ -23,7 +23,7 @@ from lm_datamodules.errors import ConfigError
 from lm_datamodules.ragged import Ints, ranges
 from lm_datamodules.sampling.batching import EvaluationBatching, TrainingBatching
 from lm_datamodules.settings import MOST_BATCH_TOKENS, BatchFormat
-from lm_datamodules.store.supply import SplitName
+from lm_datamodules.store.split import SplitName
 
 Batch = dict[str, torch.Tensor] | tuple[torch.Tensor, torch.Tensor]
 # From rows to the number of each row's `Windows`, and its place there.

@@ -24,7 +24,7 @@ from lm_datamodules.settings import CorpusSettings
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.store.row_file import Table
 from lm_datamodules.store.scores import ReadColumn, Scores
-from lm_datamodules.store.supply import Split
+from lm_datamodules.store.split import Split
 
 _PAIR_BYTES, _COPIED_PAIRS = 16, 2**17
 

@@ -1,4 +1,4 @@
-"""A whole run as a value: corpora + stages + decisions give every epoch's rows, and the steps that they make."""
+"""A whole run as a value: corpora + stages + decisions give every epoch's rows and steps."""
 
 import math
 from bisect import bisect_right
@@ -32,7 +32,7 @@ class RunPlan:
         stages: Their settings. They are those of `corpora`, except in the plan of a saved run's earlier ones.
         schedule: How many rows each corpus gives each epoch.
         order: Which text those rows get.
-        epoch_steps: The optimizer steps in each epoch, up to the first of those that an endless stage repeats.
+        epoch_steps: The optimizer steps in each epoch, up to the first that an endless stage repeats.
     """
 
     corpora: OpenCorpora

@@ -11,7 +11,7 @@ from lm_datamodules.ragged import Ints
 from lm_datamodules.sampling.packing import PackedRows, best_fit
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.store.row_file import Table
-from lm_datamodules.store.supply import Split
+from lm_datamodules.store.split import Split
 
 # Documents are packed in groups of about this many tokens, to bound memory. It decides the rows.
 _GROUP_TOKENS = 2**24

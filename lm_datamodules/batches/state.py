@@ -59,7 +59,8 @@ class RunState:
         stage = self.plan.schedule.stages[self.plan.decisions[-1].stage]
         for name in stage.capped:
             self.warn(
-                f"{stage.stage.label}: '{name}' gets less than its new share, to stay within its `max_passes`."
+                f"{stage.stage.label}: '{name}' gets less than its new share, to stay within its "
+                "`max_passes`."
             )
 
     def end_stage(self, **about: Any) -> None:

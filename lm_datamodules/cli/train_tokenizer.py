@@ -8,7 +8,7 @@ from lm_datamodules.cli.config import load_data
 from lm_datamodules.config.parser import config_parser
 from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.errors import naming, printable
-from lm_datamodules.store.corpus import CorpusSupplies
+from lm_datamodules.store.corpus import CorpusSources
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.tokenization import load_tokenizer
 from lm_datamodules.tokenization.training import train_bpe
@@ -32,4 +32,4 @@ def _training_texts(data: BaseDataModule) -> Iterator[str]:
     for settings, sources in data.declared():
         if settings.name in trained:
             with naming(settings):
-                yield from CorpusSupplies(settings, sources, tokenizer, cache).training_texts()
+                yield from CorpusSources(settings, sources, tokenizer, cache).training_texts()

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,8 @@ from lm_datamodules.trainer.callback import CurriculumCallback
 from lm_datamodules.trainer.checkpoints import Need, checkpoints_in, checkpoints_of, furthest, is_damaged
 from lm_datamodules.trainer.folders import free_name
 from lm_datamodules.trainer.init_from import InitFrom
-from lm_datamodules.trainer.internals import start_afresh
+from lm_datamodules.trainer.internals.control import signals_reach_spawned_ranks
+from lm_datamodules.trainer.internals.loop import start_afresh
 from lm_datamodules.values import check_count, is_number
 
 
@@ -76,6 +78,10 @@ class _CLI(LightningCLI):
             return super().instantiate_trainer(**kwargs)
         except (*REFUSALS, TypeError) as error:
             raise refused(error, ConfigPlace(name="trainer")) from None
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        with signals_reach_spawned_ranks(self.trainer) if subcommand == "fit" else nullcontext():
+            super()._run_subcommand(subcommand)
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would let the checkpoint's hyperparameters silently override the command line."""
@@ -189,8 +195,7 @@ class _SaveConfig(SaveConfigCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         folder = trainer.log_dir  # A broadcast, so every rank must ask.
         if isinstance(trainer.datamodule, BaseDataModule):  # type: ignore[attr-defined]
-            folders = CurriculumCallback.in_trainer(trainer).folders
-            folder = folders.records if folders else None
+            folder = CurriculumCallback.in_trainer(trainer).folders.records
         if self.already_saved or not (folder and trainer.is_global_zero):
             return
         config, _ = without_secrets(get_loader("yaml")(self.parser.dump(self.config, skip_none=False)))

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import yaml
-from jsonargparse import ActionConfigFile, ArgumentParser, _typehints, set_dumper
+from jsonargparse import ActionConfigFile, ArgumentParser, _typehints, get_loader, set_dumper, set_loader
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+
+from lm_datamodules.migrations.configs import upgrade_config
 
 # The top-level settings that `add_run_options` adds.
 RUN_OPTIONS = ("init_from", "skip_steps", "checkpoint_minutes", "stage_checkpoints")
@@ -39,6 +41,8 @@ def _ints_first(*arguments: Any, **options: Any) -> list[Any]:
 
 
 set_dumper("yaml", dump_yaml)
+_load_yaml = get_loader("yaml")
+set_loader("yaml", lambda text: upgrade_config(_load_yaml(text)), exceptions=(yaml.YAMLError,))
 _in_given_order = _typehints.sort_subtypes_for_union
 _typehints.sort_subtypes_for_union = _ints_first
 

@@ -26,11 +26,11 @@ from lm_datamodules.datamodules.frozen import FrozenSettings
 from lm_datamodules.errors import ConfigError, LMDataError, LMDataWarning, naming
 from lm_datamodules.history import History
 from lm_datamodules.settings import SharedSettings, StageSettings, check_stages
-from lm_datamodules.store.corpus import CorpusSupplies, Declared
+from lm_datamodules.store.corpus import CorpusSources, Declared
 from lm_datamodules.store.folders import Cache, RemoteFolder
 from lm_datamodules.store.sharing import check_shared_rules, warn_of_trained_evaluation_files
-from lm_datamodules.store.supply import SplitName
-from lm_datamodules.store.text import tell_namesakes_apart
+from lm_datamodules.store.split import SplitName
+from lm_datamodules.store.text import disambiguate_class_names
 from lm_datamodules.tokenization import Tokenizer, load_tokenizer
 from lm_datamodules.trainer.callback import CurriculumCallback
 from lm_datamodules.trainer.checkpoints import data_behind
@@ -242,7 +242,7 @@ class BaseDataModule(FrozenSettings, LightningDataModule, ABC):
         given = rank is not None or world_size is not None
         self._own_share = RunSettings.of_rank(rank, world_size) if given else None
         cache = Cache(self.shared.cache_dir)
-        corpora: list[CorpusSupplies] = []
+        corpora: list[CorpusSources] = []
         fitting = stage in (None, "fit")
 
         def find_sources() -> list[dict[SplitName, Any]]:
@@ -345,22 +345,22 @@ class BaseDataModule(FrozenSettings, LightningDataModule, ABC):
                 corpora, self.stage_settings(), self.shared, self.tokenizer, cache, self._endless
             ).build_tables()
 
-    def _corpora(self, cache: Cache, checkpoint: str | None, refresh: bool = False) -> list[CorpusSupplies]:
+    def _corpora(self, cache: Cache, checkpoint: str | None, refresh: bool = False) -> list[CorpusSources]:
         tokenizer, corpora = self.tokenizer, []
         for settings, sources in self.declared():
             with naming(settings):
-                corpora.append(CorpusSupplies(settings, sources, tokenizer, cache, refresh))
-        tell_namesakes_apart(supply for corpus in corpora for supply in corpus.given.values())
+                corpora.append(CorpusSources(settings, sources, tokenizer, cache, refresh))
+        disambiguate_class_names(builder for corpus in corpora for builder in corpus.builders.values())
         if checkpoint is not None:
             commits, kept = data_behind(checkpoint)
             for corpus in corpora:
-                corpus.kept = kept
-                for branch, supply in corpus.on_branches:
+                corpus.checkpoint_stores = kept
+                for branch, source in corpus.hub_sources:
                     if branch in commits:
-                        supply.adopt(commits[branch])
+                        source.adopt(commits[branch])
         return corpora
 
-    def _open_corpora(self, corpora: list[CorpusSupplies], cache: Cache) -> OpenCorpora:
+    def _open_corpora(self, corpora: list[CorpusSources], cache: Cache) -> OpenCorpora:
         opened = OpenCorpora(
             corpora, self.stage_settings(), self.shared, self.tokenizer, cache, self._endless
         )

@@ -1,4 +1,4 @@
-"""Settings are read once, when an object is built. Assigning one later would change no batch, so it is refused."""
+"""Settings are read when an object is built. Assigning one later would change no batch, and is refused."""
 
 import inspect
 from collections.abc import Mapping
@@ -15,23 +15,23 @@ class FrozenSettings:
     """A subclass may still keep an argument that it has passed on, under the same name."""
 
     def _freeze(self, arguments: Mapping[str, Any]) -> None:
-        self._arguments = {name: plain(arguments[name]) for name in _settings_of(type(self)) & set(arguments)}
+        self._setting_names = _settings_of(type(self).__mro__)
+        self._arguments = {name: plain(arguments[name]) for name in self._setting_names & set(arguments)}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        arguments = vars(self).get("_arguments")
-        if arguments is None or name not in _settings_of(type(self)):
+        if name not in vars(self).get("_setting_names", ()):
             super().__setattr__(name, value)
-        elif name not in arguments or not _is_same(plain(value), arguments[name]):
-            raise self._refusal(name, arguments.get("name"))
-        elif not hasattr(type(self), name):  # A property already gives it.
+        elif name not in self._arguments or not _is_same(plain(value), self._arguments[name]):
+            raise self._refusal(name)
+        elif not hasattr(type(self), name):  # Or a property already gives it.
             super().__setattr__(name, value)
 
-    def _refusal(self, setting: str, name: str | None) -> ConfigError:
+    def _refusal(self, setting: str) -> ConfigError:
         remedy = f"Build the {type(self).__name__} with the new value."
         if setting in _SHARES:
             remedy += " During training, call `set_mix` on the Trainer's DataModule."
         error = ConfigError(f"Setting `{setting}` would change no batch. {remedy}")
-        return error if name is None else error.about(vars(self)["_settings"])
+        return error.about(vars(self)["_settings"]) if "_settings" in vars(self) else error
 
 
 def _is_same(value: Any, given: Any) -> bool:
@@ -43,14 +43,11 @@ def _is_same(value: Any, given: Any) -> bool:
 
 
 @cache
-def _settings_of(cls: type) -> frozenset[str]:
+def _settings_of(classes: tuple[type, ...]) -> frozenset[str]:
     """The keyword arguments of our own classes. A subclass's others are its own business."""
-    ours = [
-        each
-        for each in cls.__mro__
-        if each.__module__.startswith("lm_datamodules.") and "__init__" in vars(each)
-    ]
-    parameters = (
-        each for base in ours for each in inspect.signature(vars(base)["__init__"]).parameters.values()
-    )
-    return frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
+    names = set()
+    for cls in classes:
+        if cls.__module__.startswith("lm_datamodules.") and "__init__" in vars(cls):
+            parameters = inspect.signature(vars(cls)["__init__"]).parameters.values()
+            names |= {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+    return frozenset(names)

@@ -14,7 +14,7 @@ from lm_datamodules.learning_rate.spans import ScheduleSpan, spans_of
 _COOL_DOWN_FRACTION = 0.1
 _LEAST_COOL_DOWN = 5
 # Under this fraction of the peak, a decay to 0 is as good as over.
-_SPENT = 0.01
+_SPENT = 0.05
 
 # For each span that has begun, `Reached` in plain values.
 RatesState = dict[str, dict[str, Any]]
@@ -84,6 +84,11 @@ class Rates:
         span = self._by_stage[stage]
         return bool(span.position(step)) and self._curves[span.name].warmed(span.position(step)) < 1
 
+    def steps_needed(self, stage: str) -> int:
+        """The steps that the settings of this stage's schedule count on, whatever the run's length."""
+        settings = self._by_stage[stage].settings
+        return max(settings.schedule_steps or 0, settings.warmup_steps or 0)
+
     def needs_cool_down(self, stage: str, step: int) -> bool:
         """Whether ending this stage now would end its schedule above the final rate."""
         span = self._by_stage[stage]
@@ -105,12 +110,14 @@ class Rates:
         # A trial of a few batches, and a stage that decisions have shortened, may well end sooner.
         limit = plan.settings.limit_train_batches
         is_cut = plan.schedule.endless or plan.decisions or isinstance(limit, int) or limit < 1
-        warmup, steps = span.settings.warmup_steps, span.settings.schedule_steps or span.steps
-        if warmup and warmup >= steps and not is_cut:
+        curve = span.planned
+        if span.settings.warmup_steps and curve.warmup_length >= curve.decay_end and not is_cut:
             whose = f"stage '{span.name}'" if span.name else "the schedule"
+            steps = span.settings.schedule_steps or span.steps
+            where = f" for that stage, in `stage_schedules.{span.name}`" if span.name else ""
             raise ConfigError(
-                f"`warmup_steps` is {warmup:,}, and {whose} has {steps:,} step(s), so it would end in its "
-                "warm-up. Lower it, or give a short stage its own in `stage_schedules`."
+                f"`warmup_steps` is {span.settings.warmup_steps:,}, and {whose} has {steps:,} step(s), which "
+                f"leaves none for the decay. Lower it{where}."
             )
 
     def _check_zero(self, span: ScheduleSpan, step: int, saved: RatesState) -> None:
@@ -125,11 +132,15 @@ class Rates:
         steps = range(step, 2**62 if last is None else last)
         first = steps[bisect_left(steps, True, key=lambda number: span.position(number + 1) > spent_at)]
         stage = self._plan.schedule.shape(self._plan.epoch_of(first)).stage.name
+        setting = (
+            "`schedule_steps` or `final_lr_fraction`"
+            if span.settings.schedule_steps
+            else "`final_lr_fraction`"
+        )
         raise ConfigError(
             f"The learning rate has decayed to 0 after step {first:,}, so the steps after that, from stage "
             f"'{stage}' on, would learn nothing. Put them in a stage with a schedule of its own, as in "
-            "`stage_schedules: {STAGE: {learning_rate: 1.0e-4, warmup_steps: 50}}`, or raise "
-            "`final_lr_fraction`."
+            f"`stage_schedules: {{STAGE: {{learning_rate: 1.0e-4, warmup_steps: 50}}}}`, or raise {setting}."
         )
 
 
@@ -151,9 +162,12 @@ def _going_on(span: ScheduleSpan, step: int, saved: dict[str, Any] | None) -> Ra
         return before.curve
     planned = span.planned
     reached = before.curve.warmed(before.position), before.curve.decayed(before.position)
+    # A run that has been shortened to end in its warm-up must still come down.
+    has_decay = planned.decay_start < planned.decay_end or math.isinf(planned.decay_start) or span.repeats
+    is_on_plan = reached == (planned.warmed(position), planned.decayed(position))
     if span.cools_down:
         planned = planned._replace(decay_start=min(planned.decay_start, position))
-    elif position < planned.decay_end and reached == (planned.warmed(position), planned.decayed(position)):
+    elif has_decay and is_on_plan and position < planned.decay_end:
         return planned  # A branch then has the very rates of a run that was planned so from the start.
     return planned.through(position, *reached, span.length, span.settings)
 

@@ -43,6 +43,7 @@ class ScheduleSpan:
         self._starts = list(accumulate((self._size(*pair) for pair in pairs), initial=0.0))
         self.steps = sum(stop - first for first, stop in pairs)
         self.length = self._starts[-1]
+        self.repeats = plan.schedule.endless
         self.cools_down = plan.schedule.stages[stages[-1]].cools_down
         self.planned = self._plan()
 
@@ -75,11 +76,13 @@ class ScheduleSpan:
         warmup = self._warmup(length)
         if self.cools_down:
             length = min(length, self.length)
+        has_one_step = (settings.schedule_steps or self.steps) <= 1  # It gets the peak, and not a rate of 0.
         if settings.schedule == "cosine":
-            has_one_step = (settings.schedule_steps or self.steps) <= 1  # It gets the peak.
             return RateCurve(warmup, math.inf if has_one_step else warmup, length)
         part = _DECAY_FRACTION if settings.decay_fraction is None else settings.decay_fraction
-        return RateCurve(warmup, (1 - part) * length if part else math.inf, length)
+        if not part or (has_one_step and not settings.final_lr_fraction):
+            return RateCurve(warmup, math.inf, length)
+        return self._after_warmup(warmup, (1 - part) * length, length)
 
     def _plan_around(self, decay_stage: str) -> RateCurve:
         """Nothing before a decay stage depends on its length, so that one checkpoint can start several."""
@@ -88,7 +91,11 @@ class ScheduleSpan:
         start = self._starts[earlier]
         if decay_stage not in self.stages:  # It has no epochs.
             return RateCurve(self._warmup(start), math.inf, self.length)
-        return RateCurve(self._warmup(start), start, self._starts[earlier + 1])
+        return self._after_warmup(self._warmup(start), start, self._starts[earlier + 1])
+
+    def _after_warmup(self, warmup: float, decay_start: float, decay_end: float) -> RateCurve:
+        """The decay waits for `warmup_steps`, or the rate would never reach its peak."""
+        return RateCurve(warmup, max(decay_start, warmup if self.settings.warmup_steps else 0), decay_end)
 
     def _warmup(self, length: float) -> float:
         left = self.settings.warmup_steps

@@ -4,14 +4,14 @@ Format  Release  Adds
 1       79fe06f
 2       5866266  Corpora, one position for each, chunk sizes, the Hub's commits, the fit's start time
 3       f5acfde  Decisions. A run without any was written as 2. Both gained the stores that were misread
-4       0.2.0    The sampling rules by name, the cool-down, the run's folders, the schedule's state
+4       0.2.0    The sampling rules by name, the cool-down, the run's id and folders, the schedule's state
 """
 
 from typing import Any
 
 from lm_datamodules.decisions import LATEST_FORMAT
 from lm_datamodules.errors import ResumeError
-from lm_datamodules.files.memo import digest
+from lm_datamodules.store.split import store_key
 
 CHECKPOINT_KEY = "lm_datamodules"
 MODEL_KEY = "lm_models"
@@ -41,6 +41,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(RATES_KEY, {"last_rate": _last_rate(checkpoint, settings)})
         saved["format"] = LATEST_FORMAT
     saved.setdefault("started", 0)  # Before any fit that says when it began.
+    saved.setdefault("run", saved["started"])
     saved.setdefault("commits", {})
     saved.setdefault("folders", None)  # It kept its records in the Trainer's own folder.
 
@@ -84,7 +85,7 @@ def _stores_in(identity: dict[str, Any]) -> list[str]:
     """A run that doesn't say which of its stores were misread keeps them all as they are."""
     corpora = [*identity["stages"].values(), *identity.get("sets", {}).values()]
     splits = [corpus[split] for corpus in corpora for split in ("train", "val") if split in corpus]
-    return sorted({digest({key: split[key] for key in split if key != "tokens"}) for split in splits})
+    return sorted({store_key(split) for split in splits})
 
 
 def _last_rate(checkpoint: dict[str, Any], model: dict[str, Any]) -> dict[str, Any] | None:

@@ -24,7 +24,7 @@ from lm_datamodules.store.folders import Folder
 from lm_datamodules.store.manifest import READER_VERSION, load_manifest
 from lm_datamodules.store.parts import TRAIN
 from lm_datamodules.store.piece import Encoder
-from lm_datamodules.store.supply import SplitSpec
+from lm_datamodules.store.split import SplitSpec
 
 logger = logging.getLogger("lm_datamodules")
 
@@ -66,7 +66,7 @@ class StoreMigration:
         elif choice.fault:
             self._warn_of_rebuilding(choice)
         yield choice.targets
-        if not choice.is_outdated and self._usual[TRAIN].key in self._spec.kept:
+        if not choice.is_outdated and self._usual[TRAIN].key in self._spec.checkpoint_stores:
             self._warn_if_checkpoints_store_is_gone(cache.stores / choice.targets[TRAIN].key)
 
     def _choose(self, roots: list[Folder]) -> StoreChoice:
@@ -83,7 +83,7 @@ class StoreMigration:
             except SourceError as error:
                 self._warn_of_no_check(error)
                 return StoreChoice(usual)
-            if fault and self._spec.kept.isdisjoint(keys):
+            if fault and self._spec.checkpoint_stores.isdisjoint(keys):
                 return StoreChoice(corrected, fault)
             if fault:
                 return StoreChoice(usual, fault, is_outdated=True)

@@ -1,4 +1,4 @@
-"""How many rows each corpus gives each segment of a stage: as its shares ask, then capped, then made whole."""
+"""How many rows each corpus gives each segment of a stage: as asked, then capped, then made whole."""
 
 import math
 from collections import Counter
@@ -144,7 +144,7 @@ class Allocations:
 
 
 def rows_wanted(stage: StageSettings, own_windows: Sequence[int], rounds_each_epoch: bool) -> list[Floats]:
-    """For each epoch, the (segments, corpora) rows that the stage's shares ask for. They need not be whole."""
+    """For each epoch, the (segments, corpora) rows that the shares ask for. They need not be whole."""
     if stage.has_source and not stage.is_ramped:
         counts = cache(lambda length, windows: _fixed_counts(stage, length, windows, rounds_each_epoch))
         return [np.array([row], np.float64) for row in map(counts, stage.seq_lens, own_windows)]

@@ -131,7 +131,7 @@ class Order:
         self._laid_out = list(laid_out)
 
     def after(self, schedule: Schedule, lengths: Mapping[str, set[int]], epoch: int, begun: int) -> "Order":
-        """For the schedule after a decision in `epoch`. The epochs from `begun` on choose their chunks anew."""
+        """For the schedule after a decision in `epoch`. Those from `begun` on choose their chunks anew."""
         record = self.record(begun)
         return Order(schedule, self._seed, lengths, record, self._laid_out[:epoch])
 
@@ -169,7 +169,7 @@ class Order:
 
     @cached_property
     def notes(self) -> list[str]:
-        """A sentence for each corpus that is poorly shuffled, or whose bins are blurred or not all reached."""
+        """A sentence for each corpus that is poorly shuffled, or whose bins are blurred or not reached."""
         by_position: dict[Hashable, dict[int, list[PassSlice]]] = defaultdict(dict)
         for index in range(len(self._schedule.epochs)):
             for position, read in self._lay_out(index).reads.items():

@@ -99,7 +99,7 @@ class PackedCursor:
         slices = self._rest.draw(key, own, min(rows, len(repacked) - self._open.read), _one_length)
         self._open = self._open.after(slices)
         left = len(repacked) - self._open.read
-        self.passes = self._tables.finished - min(Fraction(left, layout.windows), 1)
+        self.passes = self._tables.finished - Fraction(min(left, layout.windows), layout.windows)
         if not left:
             self._open = self._rest = None
         number = self._tables.finished - 1

@@ -40,7 +40,7 @@ class Schedule:
 
     @staticmethod
     def reaches_later_stages(stage: StageSchedule, decision: Decision) -> bool:
-        """Only through a cap does a stage's count of rows change a later one. `stage` follows the decision."""
+        """Only through a cap does a stage's count of rows change a later one."""
         draws = stage.allocations[decision.epoch - stage.epochs[0].index].draws
         return any(draw.layout.max_passes for draw in draws)
 

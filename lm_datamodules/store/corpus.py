@@ -17,7 +17,7 @@ from lm_datamodules.sources.tokens import TokenFileSource, TokenSource
 from lm_datamodules.store.folders import Cache, LocalFolder
 from lm_datamodules.store.manifest import is_store
 from lm_datamodules.store.ready_made import StoreSplitBuilder, TokenSplitBuilder
-from lm_datamodules.store.supply import Split, SplitBuilder, SplitName, SplitSpec
+from lm_datamodules.store.split import Split, SplitBuilder, SplitName, SplitSpec
 from lm_datamodules.store.text import TextSplitBuilder
 from lm_datamodules.tokenization.base import Tokenizer
 
@@ -25,12 +25,12 @@ from lm_datamodules.tokenization.base import Tokenizer
 Declared = tuple[CorpusSettings, dict[SplitName, Any]]
 
 
-class CorpusSupplies:
+class CorpusSources:
     """A corpus's sources, which it prepares and opens as splits.
 
     Attributes:
-        given: A builder for each of `source`, `val_source` and `test_source` that is set, by split.
-        kept: The keys of the stores that a checkpoint needs as they are.
+        builders: A builder for each of `source`, `val_source` and `test_source` that is set, by split.
+        checkpoint_stores: The keys of the stores that a checkpoint needs as they are.
     """
 
     def __init__(
@@ -44,8 +44,8 @@ class CorpusSupplies:
         self.settings = settings
         self._tokenizer = tokenizer
         self._cache = cache
-        self.kept: frozenset[str] = frozenset()
-        self.given = {split: _builder_for(value, cache, refresh) for split, value in given.items()}
+        self.checkpoint_stores: frozenset[str] = frozenset()
+        self.builders = {split: _builder_for(value, cache, refresh) for split, value in given.items()}
 
     def pins(self) -> dict[SplitName, Any]:
         """The version of each source that this rank sees. Other ranks `adopt` it, to read the same data."""
@@ -58,22 +58,22 @@ class CorpusSupplies:
                 source.adopt(pins[split])
 
     @property
-    def on_branches(self) -> list[tuple[str, Source]]:
+    def hub_sources(self) -> list[tuple[str, Source]]:
         """Each source that reads a branch of the Hub, after the branch's name."""
         return [(branch, source) for source in self._text_sources.values() if (branch := source.branch())]
 
     @property
     def val_fraction(self) -> float:
         """The fraction held out of `source`: none if there is a validation source."""
-        return 0.0 if "val" in self._builders else float(self.settings.val_fraction)
+        return 0.0 if "val" in self._all_builders else float(self.settings.val_fraction)
 
     def prepare(self, executor: Executor | None = None, local_copy: bool = True) -> None:
-        for split, builder in self._builders.items():
+        for split, builder in self._all_builders.items():
             builder.prepare(self._spec(split), executor, local_copy)
 
     def open(self) -> dict[SplitName, Split]:
         splits: dict[SplitName, Split] = {}
-        for split, builder in self._builders.items():
+        for split, builder in self._all_builders.items():
             splits |= builder.open(self._spec(split))
         for name, opened in splits.items():
             if opened.stream.tokens < 2:
@@ -84,13 +84,13 @@ class CorpusSupplies:
         return splits
 
     def training_texts(self) -> Iterator[str]:
-        builder = self.given["train"]
+        builder = self.builders["train"]
         if not isinstance(builder, TextSplitBuilder):
             raise ConfigError("its source is ready-made tokens, which have no text. Leave it out.")
         return builder.training_texts(self._spec("train"))
 
     def training_scores(self, split: Split, column: str) -> Iterator[float]:
-        builder = self.given["train"]
+        builder = self.builders["train"]
         if not isinstance(builder, TextSplitBuilder):
             raise ConfigError(
                 f"its source is ready-made tokens, which have no column {column!r}. Set `order_by` to "
@@ -100,13 +100,13 @@ class CorpusSupplies:
 
     @property
     def _text_sources(self) -> dict[SplitName, Source]:
-        sources = {split: builder.source for split, builder in self.given.items()}
+        sources = {split: builder.source for split, builder in self.builders.items()}
         return {split: source for split, source in sources.items() if isinstance(source, Source)}
 
     @cached_property
-    def _builders(self) -> dict[SplitName, SplitBuilder]:
+    def _all_builders(self) -> dict[SplitName, SplitBuilder]:
         """Those given, and the training source's own splits. Lazy, because a pin may still be adopted."""
-        builders = dict(self.given)
+        builders = dict(self.builders)
         train = self._text_sources.get("train")
         if train is None:
             return builders
@@ -120,7 +120,7 @@ class CorpusSupplies:
 
     def _spec(self, split: SplitName) -> SplitSpec:
         fraction = self.val_fraction if split == "train" else 0.0
-        return SplitSpec(split, fraction, self.settings, self._tokenizer, self._cache, self.kept)
+        return SplitSpec(split, fraction, self.settings, self._tokenizer, self._cache, self.checkpoint_stores)
 
 
 def checked_sources(source: object, val_source: object, test_source: object) -> dict[SplitName, Any]:

@@ -12,7 +12,7 @@ from lm_datamodules.sources.tokens import TokenSource
 from lm_datamodules.store.folders import LocalFolder
 from lm_datamodules.store.manifest import Need, load_manifest
 from lm_datamodules.store.reader import Store
-from lm_datamodules.store.supply import Split, SplitName, SplitSpec
+from lm_datamodules.store.split import Split, SplitName, SplitSpec
 from lm_datamodules.token_files.stream import TokenStream
 from lm_datamodules.values import exact
 

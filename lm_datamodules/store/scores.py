@@ -13,7 +13,7 @@ from lm_datamodules.sampling.bins import Scored
 from lm_datamodules.store.build import progress_bar
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.store.row_file import Table
-from lm_datamodules.store.supply import Split
+from lm_datamodules.store.split import Split
 
 _BLOCK_DOCUMENTS = 2**17
 _DECODED_TOKENS = 2**18

@@ -10,11 +10,11 @@ import numpy as np
 from lm_datamodules.errors import ConfigError, LMDataWarning, naming
 from lm_datamodules.files.memo import digest
 from lm_datamodules.sources.base import BaseSource, Source
-from lm_datamodules.store.corpus import CorpusSupplies
-from lm_datamodules.store.supply import Split, SplitName
+from lm_datamodules.store.corpus import CorpusSources
+from lm_datamodules.store.split import Split, SplitName
 
 
-def check_shared_rules(corpora: Sequence[CorpusSupplies]) -> None:
+def check_shared_rules(corpora: Sequence[CorpusSources]) -> None:
     """Before anything is tokenized: the same `val_fraction`, of the same documents or token files."""
     for one, *others in _sharing(corpora):
         for other in others:
@@ -30,12 +30,12 @@ def check_shared_rules(corpora: Sequence[CorpusSupplies]) -> None:
                 raise ConfigError(f"{names} {clash}")
 
 
-def warn_of_trained_evaluation_files(corpora: Sequence[CorpusSupplies], trained: Collection[str]) -> None:
+def warn_of_trained_evaluation_files(corpora: Sequence[CorpusSources], trained: Collection[str]) -> None:
     """Compares whole files, which costs nothing. `plan` compares documents."""
     scored = [
         (corpus, split)
         for corpus in corpora
-        for split in corpus.given
+        for split in corpus.builders
         if split != "train" and _is_used_whole(_source(corpus, split))
     ]
     training = [
@@ -55,13 +55,13 @@ def warn_of_trained_evaluation_files(corpora: Sequence[CorpusSupplies], trained:
 
 
 def check_tiny_holdouts(
-    corpora: Sequence[CorpusSupplies], splits: Mapping[str, Mapping[SplitName, Split]]
+    corpora: Sequence[CorpusSources], splits: Mapping[str, Mapping[SplitName, Split]]
 ) -> None:
     """Check corpora that share a source where one is too small for the usual holdout rule.
 
     That one holds out its lowest-hash text instead, and the larger one may train on that text.
     """
-    pairs: list[tuple[CorpusSupplies, ...]] = []
+    pairs: list[tuple[CorpusSources, ...]] = []
     for group in _sharing(corpora):
         distinct = {
             digest([split.identity for split in splits[corpus.settings.name].values()]): corpus
@@ -88,8 +88,8 @@ def check_tiny_holdouts(
         )
 
 
-def _source(corpus: CorpusSupplies, split: SplitName = "train") -> BaseSource:
-    return corpus.given[split].source
+def _source(corpus: CorpusSources, split: SplitName = "train") -> BaseSource:
+    return corpus.builders[split].source
 
 
 def _is_used_whole(source: BaseSource) -> bool:
@@ -113,9 +113,9 @@ def _holdout_clash(one: BaseSource, other: BaseSource) -> str | None:
     return None
 
 
-def _sharing(corpora: Sequence[CorpusSupplies]) -> list[tuple[CorpusSupplies, ...]]:
+def _sharing(corpora: Sequence[CorpusSources]) -> list[tuple[CorpusSources, ...]]:
     """The groups of corpora that have some file or other content in common."""
-    with_source = [corpus for corpus in corpora if "train" in corpus.given]
+    with_source = [corpus for corpus in corpora if "train" in corpus.builders]
     if len(with_source) < 2:
         return []
     groups = dict.fromkeys(tuple(group) for group in _holders(with_source).values() if len(group) > 1)
@@ -124,7 +124,7 @@ def _sharing(corpora: Sequence[CorpusSupplies]) -> list[tuple[CorpusSupplies, ..
     return sorted(groups, key=lambda group: [places[corpus] for corpus in group])
 
 
-def _holders(corpora: Sequence[CorpusSupplies]) -> dict[str, list[CorpusSupplies]]:
+def _holders(corpora: Sequence[CorpusSources]) -> dict[str, list[CorpusSources]]:
     holders = defaultdict(list)
     for corpus in corpora:
         with naming(corpus.settings):

@@ -20,7 +20,7 @@ from lm_datamodules.store.manifest import READER_VERSION, Manifest, Need, load_m
 from lm_datamodules.store.parts import SAMPLED, TRAIN, VAL, Holdout, checked_documents, decide_holdout, route
 from lm_datamodules.store.piece import Encoder
 from lm_datamodules.store.reader import Store, fetch
-from lm_datamodules.store.supply import Split, SplitBuilder, SplitName, SplitSpec
+from lm_datamodules.store.split import Split, SplitBuilder, SplitName, SplitSpec
 from lm_datamodules.tokenization.parsing import ParsingTokenizer
 
 logger = logging.getLogger("lm_datamodules")
@@ -31,7 +31,7 @@ class TextSplitBuilder:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.has_name_clash = False  # See `tell_namesakes_apart`.
+        self.has_name_clash = False  # See `disambiguate_class_names`.
 
     def prepare(self, spec: SplitSpec, executor: Executor | None, local_copy: bool) -> None:
         cache = spec.cache
@@ -187,7 +187,7 @@ class TextSplitBuilder:
             )
 
 
-def tell_namesakes_apart(builders: Iterable[SplitBuilder]) -> None:
+def disambiguate_class_names(builders: Iterable[SplitBuilder]) -> None:
     """Put the module into the key of each source that would otherwise share its key with another class.
 
     A key holds a class's bare name, and two unrelated classes may share both that and a fingerprint.

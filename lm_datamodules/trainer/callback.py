@@ -5,6 +5,7 @@ It goes first among the callbacks, so that the position has moved before any oth
 
 import math
 import time
+import uuid
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,7 @@ class CurriculumCallback(Callback):
         self.control: LoopControl | None = None
         self._rng = RngState()
         self._epoch_limit = loop.EpochLimit()
+        self._run_id: object = uuid.uuid4().hex  # A resume takes on the checkpoint's.
         self._fit_folders: list[str] = []
         self._history_folder: Path | None = None
         self._restoring = False  # From the start of a fit until all of its checkpoint is in place.
@@ -155,6 +157,7 @@ class CurriculumCallback(Callback):
         self.state.position = Position(**saved["position"])
         self.recorder.load(History.from_dict(saved["history"]), self.state.position.row)
         self._rng.load(saved["random"])
+        self._run_id = saved["run"]
         self._to_resume = saved["identity"]
         self._saved_metrics = saved["metrics"]
         self._rewind(checkpoint["loops"]["fit_loop"])
@@ -173,6 +176,7 @@ class CurriculumCallback(Callback):
         checkpoint[CHECKPOINT_KEY] = {
             "format": LATEST_FORMAT,
             "started": self._started,  # Tells the newest fit's checkpoints from others, whatever a copy does.
+            "run": self._run_id,
             "folders": self._fit_folders,
             "position": asdict(self.state.position),
             "identity": self._seen(),

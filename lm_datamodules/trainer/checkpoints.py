@@ -3,11 +3,12 @@
 import glob
 import logging
 import math
+import os
 import pickle
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from lightning.pytorch import Trainer
 from lm_datamodules.errors import ConfigError, LMDataError, LMDataWarning
 from lm_datamodules.files.names import is_url, redact
 from lm_datamodules.migrations.checkpoints import CHECKPOINT_KEY, upgrade_checkpoint
+from lm_datamodules.trainer.internals import saving
 
 # What a checkpoint is wanted for: its weights, a resume, or a resume of our data.
 Need = Literal["weights", "resume", "position"]
@@ -29,12 +31,13 @@ logger = logging.getLogger("lm_datamodules")
 
 @dataclass
 class _Found:
-    """`started` is when its fit began. A checkpoint of weights alone doesn't say."""
+    """`started` is when its fit began, and `run` lasts through resumes. Weights alone come with neither."""
 
     path: str
     version: int | None
     step: int | None = None
     started: float | None = None
+    run: object = None
     fault: str | None = None
 
     @property
@@ -114,11 +117,17 @@ def furthest(
     return best.path if best else None
 
 
-def is_furthest(path: str, others: Iterable[str]) -> bool:
-    """Whether none of the other whole checkpoints is of a later fit, or further on in the same."""
+def is_furthest(path: str, others: Iterable[str], claimed: Collection[str]) -> bool:
+    """Whether its run has whole checkpoints among the others, and nobody has a later one.
+
+    The `claimed` ones, which its ModelCheckpoints would replace or delete, must all be of its run.
+    """
     own, *rest = (_look_at(each, "weights", shards=True, weights_only=True) for each in (path, *others))
+    whole = [each for each in rest if each.fault is None]
+    runs = {each.run for each in whole if os.path.realpath(each.path) in map(os.path.realpath, claimed)}
+    if own.run not in {each.run for each in whole} or runs - {own.run, None}:
+        return False
     place = own.started or 0, own.step or 0
-    whole = (each for each in rest if each.fault is None)
     return all((each.started or place[0], each.step or 0) <= place for each in whole)
 
 
@@ -127,7 +136,8 @@ def checkpoints_of(trainer: Trainer) -> list[str]:
     first = trainer.logger
     root = str((first and first.save_dir) or trainer.default_root_dir)
     name = f"{first.name}/" if first and first.name else ""
-    versions = [""] if first is None else [f"{name}*/", f"{name}*/version_*/"]
+    version = glob.escape(saving.fixed_version(first) or "") or "*"  # Others are other experiments.
+    versions = [""] if first is None else [f"{name}{version}/", f"{name}{version}/version_*/"]
     places = [(trainer.default_root_dir, "hpc_ckpt_*.ckpt")]
     savers: list[object] = [each for each in trainer.checkpoint_callbacks if hasattr(each, "dirpath")]
     for saver in savers or [None]:
@@ -192,6 +202,7 @@ def _look_at(path: str, need: Need, shards: bool, weights_only: bool) -> _Found:
     found.step = content["global_step"]
     if CHECKPOINT_KEY in content:
         found.started = content[CHECKPOINT_KEY]["started"]
+        found.run = content[CHECKPOINT_KEY]["run"]
     if need != "weights" and "lr_schedulers" not in content:
         found.fault = "it holds only weights"
     elif need == "position" and CHECKPOINT_KEY not in content:

@@ -66,7 +66,7 @@ class DecisionQueue:
         self._in_step = True
 
     def release(self, schedulers_know: bool = False) -> None:
-        """Make the decisions that have waited. `schedulers_know` if Lightning knows that the epoch is over."""
+        """Make the decisions that have waited. `schedulers_know` if Lightning has ended the epoch."""
         self._is_restoring = self._in_step = False
         while self._waiting:
             at = self._state.position

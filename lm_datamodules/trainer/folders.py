@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -20,6 +21,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.files.names import is_url, redact
+from lm_datamodules.files.writing import sweep
 from lm_datamodules.history import HISTORY_FILE
 from lm_datamodules.migrations.checkpoints import CHECKPOINT_KEY
 from lm_datamodules.trainer.checkpoints import checkpoints_in, is_furthest, read_checkpoint
@@ -66,6 +68,8 @@ class RunFolders:
                 saving.count_versions(saver)
         if folder is None or not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
+        if self._checkpoint is not None and not is_url(self._checkpoint):
+            sweep(Path(self._checkpoint).parent, shared=True)  # What a kill during a save has left.
         names = self._own_files()
         if trainer.state.fn != "fit" and names == (HISTORY_FILE,):  # It writes neither.
             return
@@ -88,11 +92,13 @@ class RunFolders:
         """Empty for the folder itself."""
         for version in (f"version_{number}" if number else "" for number in count()):
             candidate = os.path.join(folder, version) if version else folder
-            if not _holds(candidate, names) or self._is_own(candidate, is_nested=bool(version)):
+            if not _holds(candidate, names):
                 break
+            if self._is_own(candidate, is_nested=bool(version)):
+                return version
         if version:
             logger.info(
-                "%s holds another run's records. This one's go to %s", *map(redact, (folder, candidate))
+                "%s holds another run's records, so this run writes to %s", redact(folder), redact(candidate)
             )
         return version
 
@@ -122,7 +128,9 @@ class RunFolders:
         states = [state for state in content.get("callbacks", {}).values() if isinstance(state, dict)]
         folders = {str(state["dirpath"]) for state in states if state.get("dirpath")}
         others = [path for folder in folders for path in checkpoints_in(folder)]
-        return content.get(CHECKPOINT_KEY) if others and is_furthest(self._checkpoint, others) else None
+        claimed = [state.get(key) or "" for state in states for key in ("last_model_path", "best_model_path")]
+        claimed += [path for state in states for path in state.get("best_k_models", ())]
+        return content.get(CHECKPOINT_KEY) if is_furthest(self._checkpoint, others, claimed) else None
 
     def _own_files(self) -> tuple[str, ...]:
         callbacks = self._trainer.callbacks  # type: ignore[attr-defined]

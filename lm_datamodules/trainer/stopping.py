@@ -4,7 +4,7 @@ import logging
 from functools import partial
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 from lm_datamodules.trainer.cursor import Cursor
@@ -18,6 +18,11 @@ logger = logging.getLogger("lm_datamodules")
 def save_final_weights(trainer: Trainer) -> None:
     """A ModelCheckpoint saves only at its own intervals, or on an improvement."""
     savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, StochasticWeightAveraging):  # Its average goes in only after our hook.
+            callback.on_train_end(trainer, trainer.lightning_module)
+            for saver in savers:
+                saving.forget_last_save(saver)
     for saver in savers:
         if saver.save_last or saver.last_model_path:
             saving.save_last(trainer, saver)
@@ -27,13 +32,16 @@ def save_final_weights(trainer: Trainer) -> None:
 
 def say_if_unfinished(trainer: Trainer, cursor: Cursor) -> None:
     at = cursor.progress()
-    if at.total_steps is None or at.step >= at.total_steps or not trainer.is_global_zero:
-        return
-    message = f"The Trainer stopped the run at step {at.step:,} of {at.total_steps:,}"
-    if (rates := rates_of(trainer, cursor.state.plan, at.step)) is not None:
-        side = "inside" if rates.is_warming_up(at.stage, at.step) else "after"
-        message += f", {side} the learning rate's warm-up"
-    logger.warning("%s.", message)
+    plan = cursor.state.plan
+    total = at.total_steps or 0
+    where = ""
+    if (rates := rates_of(trainer, plan, at.step)) is not None:
+        is_inside = rates.is_warming_up(at.stage, at.step)
+        where = f", {'inside' if is_inside else 'after'} the learning rate's warm-up"
+        if plan.schedule.endless:  # The limit is its length, unless its schedule needs more.
+            total = max(total, rates.steps_needed(at.stage))
+    if at.step < total and trainer.is_global_zero:
+        logger.warning("The Trainer stopped the run at step %s of %s%s.", f"{at.step:,}", f"{total:,}", where)
 
 
 def fail_among_ranks(trainer: Trainer, exception: BaseException) -> None:

@@ -69,8 +69,8 @@ def test_any_mix_gives_the_rows_of_the_reference(seed, tmp_path):
     ]
     batch_format = chooser.choice(["dict", "hf"])
     data = ready(CurriculumDataModule(stages=stages, tokenizer="bytes", batch_format=batch_format))
-    shift, epoch = int(batch_format == "dict"), data.opened.schedule[0]
-    numbers, places = data.opened.order[0](np.arange(epoch.rows))
+    shift, epoch = int(batch_format == "dict"), data.state.plan.schedule[0]
+    numbers, places = data.state.plan.order[0](np.arange(epoch.rows))
     expected = []
     for number, place in zip(numbers.tolist(), places.tolist(), strict=True):
         name, windows = "ab"[number], data.opened.windows(epoch.draws[number].stream)

@@ -12,7 +12,7 @@ from lm_models import LearningRateSchedule
 
 from lm_datamodules import LMDataError, plan
 from lm_datamodules.cli import main
-from lm_datamodules.learning_rate.saved import RATES_KEY
+from lm_datamodules.migrations.checkpoints import RATES_KEY
 from tests.models.test_schedule import Bigram
 from tests.support.data import stage
 from tests.support.training import Recorder, three_stages, tiny_gpt, trainer
@@ -51,6 +51,8 @@ def fit(tmp_path, data):
 def as_released(path):
     content = torch.load(path)
     del content[RATES_KEY]
+    content["lm_datamodules"]["format"] = 3
+    content["lm_datamodules"]["identity"]["order"] = {"version": 2}
     torch.save(content, path)
 
 

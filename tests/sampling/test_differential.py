@@ -235,7 +235,7 @@ def test_a_steered_run_resumes_anywhere_and_no_decision_moves_an_earlier_row(see
 def test_steering_repeats_and_loses_no_text(seed, one_length):
     config, data, _, steps = steered(seed, one_length, skips=False)
     texts = {each["name"]: each["text"] for each in config.stages}
-    cut_short = [texts.get(name, name) for name in data.opened.order.cut_short]
+    cut_short = [texts.get(name, name) for name in data.state.plan.order.cut_short()]
     for name, text in split_tokens(data, "train").items():
         own = [row for rows, _ in steps for row in rows if numbered.name_of(row) == name]
         counts, place = np.zeros(len(text) - 1, int), {token: at for at, token in enumerate(text[1:])}

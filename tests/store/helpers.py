@@ -1,4 +1,4 @@
-"""Build and read stores through `CorpusSupplies`, here or in a child process. Nothing here imports torch."""
+"""Build and read stores through `CorpusSources`, here or in a child process. Nothing here imports torch."""
 
 import json
 import subprocess
@@ -12,7 +12,7 @@ import xxhash
 from lm_datamodules.settings import StageSettings
 from lm_datamodules.sources import files
 from lm_datamodules.store import piece
-from lm_datamodules.store.corpus import CorpusSupplies
+from lm_datamodules.store.corpus import CorpusSources
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.tokenization import load_tokenizer
 from tests.support.data import EOS
@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[2]
 def corpus(source, cache=None, tokenizer="bytes", val_source=None, **settings):
     stage = StageSettings(**{"name": "a", "seq_len": 8, "batch_size": 1, "val_fraction": 0.1} | settings)
     given = {"train": source} | ({} if val_source is None else {"val": val_source})
-    return CorpusSupplies(stage, given, load_tokenizer(tokenizer), Cache(cache and str(cache)))
+    return CorpusSources(stage, given, load_tokenizer(tokenizer), Cache(cache and str(cache)))
 
 
 def build(source, cache=None, executor=None, **settings):

@@ -18,11 +18,11 @@ import torch
 from lightning.pytorch import Callback
 
 from lm_datamodules import IterableSource, StageDataModule
+from lm_datamodules.migrations.checkpoints import CHECKPOINT_KEY
 from lm_datamodules.store.folders import LocalFolder
 from lm_datamodules.store.manifest import _parse, load_manifest
 from lm_datamodules.store.piece import SHARD_TOKENS
 from lm_datamodules.store.shard import footer_bytes
-from lm_datamodules.trainer.callback import CHECKPOINT_KEY
 from tests.support.data import ready
 from tests.support.training import tiny_gpt, trainer
 
@@ -143,7 +143,7 @@ def set_up(folder, shard_tokens):
     path, shards = inflate(folder, shard_tokens)
     data = ready(stage(folder))
     steps = [0, data.total_steps * 5 // 7, data.total_steps - 1]
-    _, places = data.opened.order[0](np.array(steps) * BATCH_SIZE)
+    _, places = data.state.plan.order[0](np.array(steps) * BATCH_SIZE)
     for token, place in enumerate(places.tolist(), 1):
         plant(path, shards, place, token)
     tokens = data.opened.splits["huge"]["train"].stream.tokens

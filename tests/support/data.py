@@ -28,6 +28,15 @@ def ready(data):
     return data
 
 
+def as_released(data, order_version):
+    """Set up, and at the start of a run that an earlier release has begun."""
+    loader = ready(data).train_dataloader(epoch=0)
+    identity = {key: loader.state_dict()["identity"][key] for key in ("tokenizer", "seed", "about")}
+    identity |= {"begun": [], "stages": {}, "order": {"version": order_version}}
+    loader.load_state_dict({"epoch": 0, "row": 0, "identity": identity})
+    return data
+
+
 def stage(**settings):
     """A lone stage on the "bytes" tokenizer, prepared and set up."""
     from lm_datamodules import StageDataModule

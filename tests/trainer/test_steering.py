@@ -160,9 +160,9 @@ class TestCalls:
                 data.set_mix(mix)
         with pytest.raises(LMDataError, match="`steps` must be"):
             data.skip(-1)
-        assert data.opened.decisions == [] and numbered.targets(data.train_dataloader()) == numbered.served(
-            mixing()
-        )
+        assert data.state.plan.decisions == () and numbered.targets(
+            data.train_dataloader()
+        ) == numbered.served(mixing())
         with pytest.raises(LMDataError, match="no run to steer"):
             data.stages[0].end_stage()
 
@@ -229,7 +229,7 @@ class TestPlainLoops:
             del batches  # As a `break` does.
         loader = data.train_dataloader(epoch=1)
         data.skip(3)
-        assert len(list(loader)) == 397 and [each.epoch for each in data.opened.decisions] == [1]
+        assert len(list(loader)) == 397 and [each.epoch for each in data.state.plan.decisions] == [1]
 
     def test_a_rule_says_that_it_needs_a_trainer(self):
         with pytest.warns(LMDataWarning, match="do nothing in a plain loop"):

@@ -13,7 +13,7 @@ from lm_datamodules.analysis.compare.fairness import planned_differences, set_di
 from lm_datamodules.analysis.compare.served import Served
 from lm_datamodules.analysis.compare.verdict import CONTROLS, Control
 from lm_datamodules.analysis.plan.run import open_run
-from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.batches.sets import validation_sets
 from lm_datamodules.config.layers import Layer, Override, PathLike, as_text, files_in, is_file, layers_of
 from lm_datamodules.config.loading import build_data, load_config
@@ -39,7 +39,7 @@ class Arm:
 
     name: str
     config: Config
-    run: Run
+    run: RunPlan
     served: Served
 
     @classmethod
@@ -56,7 +56,7 @@ class Arm:
         run = open_run(data, settings)
         if not run.last_step:
             raise ConfigError("the run has no end. Give its stage `epochs`, or set `trainer.max_steps`.")
-        if not run.curriculum.having("val") or parsed.trainer.limit_val_batches == 0:
+        if not run.corpora.having("val") or parsed.trainer.limit_val_batches == 0:
             raise ConfigError(
                 "nothing is validated, so there is nothing to compare. Give it a validation set."
             )
@@ -77,17 +77,17 @@ class Arm:
         """A hash of each corpus's tokens, which may change under a config that doesn't."""
         return {
             name: digest([splits[split].identity for split in ("train", "val") if split in splits])
-            for name, splits in self.run.curriculum.splits.items()
+            for name, splits in self.run.corpora.splits.items()
         }
 
     @cached_property
     def samples(self) -> dict[str, tuple[str, int]]:
         """The sets that are scored only in part, each with what tells that part from another."""
-        opened = self.run.curriculum
+        opened = self.run.corpora
         found = {}
         limit = self.config["trainer"].get("limit_val_batches")
         for name, identity in validation_sets(opened).items():
-            batching = opened.evaluation_batches(name, "val", self.run.settings).batching
+            batching = opened.evaluation_batching(name, "val", self.run.settings)
             step = batching.batch_size * batching.processes
             batches = -(-batching.rows // step)
             most = batches if limit is None else limit if limit > 1 or type(limit) is int else limit * batches
@@ -107,12 +107,12 @@ class Arm:
         devices = self.run.settings.processes // self.config["trainer"]["num_nodes"]
         with prefixing(f"The `{control}` control"):
             made = Arm.load(control, layers_of(config, {"devices": devices}))
-            sets = (validation_sets(arm.run.curriculum) for arm in (self, made))
+            sets = (validation_sets(arm.run.corpora) for arm in (self, made))
             if differences := [*planned_differences(served, made.served), *set_differences(*sets)]:
                 remedy = "Write the control yourself, and give it with --arm."
                 if any(
                     corpus.order_by and corpus.packing != "concat"
-                    for corpus in self.run.curriculum.corpora.values()
+                    for corpus in self.run.corpora.settings.values()
                 ):
                     remedy = "An order packs into other rows, so set the stages' `tokens_per_epoch`."
                 raise ConfigError(f"it would differ from the config in {', '.join(differences)}. {remedy}")

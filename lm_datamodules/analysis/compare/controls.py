@@ -12,7 +12,7 @@ import numpy as np
 
 from lm_datamodules.analysis.compare.served import Served, ServedStage
 from lm_datamodules.analysis.compare.verdict import Control
-from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.ragged import Floats
 from lm_datamodules.settings import CorpusSettings, StageSettings
@@ -28,7 +28,7 @@ _STAGE_ONLY_SETTINGS = (
 _SHAPE = ("batch_size", "tokens_per_batch", "position_ids", "drop_last", "warmup_seq_len", "warmup_tokens")
 
 
-def control_of(config: Config, control: Control, run: Run, served: Served) -> Config:
+def control_of(config: Config, control: Control, run: RunPlan, served: Served) -> Config:
     """The control's config. `run` is the plan of `config`, and `served` what that trains on."""
     made = deepcopy(config)
     ordered = [(entry, given) for entry, given in _entries(made["data"], run) if given.order_by]
@@ -48,12 +48,12 @@ def control_of(config: Config, control: Control, run: Run, served: Served) -> Co
     return made
 
 
-def _entries(data: Config, run: Run) -> list[tuple[Config, CorpusSettings]]:
+def _entries(data: Config, run: RunPlan) -> list[tuple[Config, CorpusSettings]]:
     """Each corpus and stage in the config, with the settings that its class made of it."""
-    opened = run.curriculum
+    opened = run.corpora
     arguments = data["init_args"]
     entries = [*(arguments.get("corpora") or ()), *arguments.get("stages", [data])]
-    corpora = [corpus for name, corpus in opened.corpora.items() if name not in opened.stages]
+    corpora = [corpus for name, corpus in opened.settings.items() if name not in opened.stages]
     if len(entries) != len(corpora) + len(opened.stages):
         raise ConfigError(
             f"{data['class_path']} builds stages or corpora itself, so a control can't change them. List "
@@ -86,26 +86,26 @@ def _token_matrix(stretches: list[dict[str, int]], names: list[str]) -> Floats:
     return np.array([[stretch.get(name, 0) for name in names] for stretch in stretches], np.float64)
 
 
-def _check_remixable(run: Run) -> None:
+def _check_remixable(run: RunPlan) -> None:
     if run.last_step != run.total_steps or run.settings.limit_train_batches != 1.0:
         raise ConfigError(
             "The Trainer's `max_steps`, `max_epochs` or `limit_train_batches` cuts the curriculum short, so "
             "a control can't keep its learning rates. Set the stages' `tokens_per_epoch` instead."
         )
-    if sliding := [name for name, stage in run.curriculum.stages.items() if stage.stride]:
+    if sliding := [name for name, stage in run.corpora.stages.items() if stage.stride]:
         raise ConfigError(
             "`stride` holds only for a stage's own text, so a control can't mix the "
             "same windows into other stages. Drop it, or write the control yourself and give it with --arm."
-        ).about(run.curriculum.stages[sliding[0]])
+        ).about(run.corpora.stages[sliding[0]])
 
 
-def _remix(config: Config, control: Control, run: Run, served: Served) -> None:
+def _remix(config: Config, control: Control, run: RunPlan, served: Served) -> None:
     """Replace the stages in `config` with ones of the same shapes that have the control's shares."""
     data = config["data"]["init_args"]
-    opened = run.curriculum
-    for entry, name in zip(data.get("corpora") or (), opened.corpora, strict=False):
+    opened = run.corpora
+    for entry, name in zip(data.get("corpora") or (), opened.settings, strict=False):
         _set_settings(
-            entry, opened.corpora[name], {"val_seq_len": opened.scoring[name].seq_len, "max_passes": None}
+            entry, opened.settings[name], {"val_seq_len": opened.scoring[name].seq_len, "max_passes": None}
         )
     sources = []
     for entry, given in zip(data["stages"], opened.stages.values(), strict=True):

@@ -222,10 +222,13 @@ class Experiment:
             yield Contrast.of(name, reference, MEAN, [(mine, theirs) for mine, theirs in means])
 
     def _order_notes(self) -> Iterator[str]:
-        opened = self._base.run.curriculum
+        opened = self._base.run.corpora
         for name, tokens in self._base.served.by_corpus.items() if self.controls else ():
             passes = tokens / opened.splits[name]["train"].stream.tokens
-            if getattr(opened.corpora[name], "order_by", None) and abs(passes - max(1, round(passes))) > 0.05:
+            if (
+                getattr(opened.settings[name], "order_by", None)
+                and abs(passes - max(1, round(passes))) > 0.05
+            ):
                 yield (
                     f"'{name}' is read for {passes:.2f} passes, so each order also trains on other "
                     "documents. To compare the order alone, train on whole passes."

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from lm_datamodules.analysis.compare.served import Served
-from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.history import History
 
 
@@ -36,14 +36,14 @@ def set_differences(one: Mapping[str, object], other: Mapping[str, object]) -> I
     )
 
 
-def padding_shares(run: Run) -> dict[str, float]:
+def padding_shares(run: RunPlan) -> dict[str, float]:
     """For each packed corpus, the expected share of its rows' positions that hold no token."""
     padding = defaultdict[str, float](float)
     positions = Counter[str]()
-    for draw in (draw for epoch in run.schedule.epochs for draw in epoch.draws if draw.rows):
-        if (packed := run.curriculum.windows(draw.stream).packed) is not None:
-            padding[draw.stream.corpus] += draw.rows * packed.padding() / len(packed)
-            positions[draw.stream.corpus] += draw.rows * draw.stream.seq_len
+    for draw in (draw for epoch in run.schedule for draw in epoch.draws if draw.rows):
+        if (packed := run.corpora.windows(draw.key).packed) is not None:
+            padding[draw.key.corpus] += draw.rows * packed.padding() / len(packed)
+            positions[draw.key.corpus] += draw.rows * draw.key.seq_len
     return {name: padding[name] / positions[name] for name in positions}
 
 

@@ -7,7 +7,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.history import History
 from lm_datamodules.settings import StageSettings
 
@@ -32,7 +32,7 @@ class Served:
     stages: list[ServedStage]
 
     @classmethod
-    def planned(cls, run: Run) -> "Served":
+    def planned(cls, run: RunPlan) -> "Served":
         """Up to where the Trainer stops, and without the rows that fill no step."""
         stages: dict[str, ServedStage] = {}
         assert run.last_step is not None

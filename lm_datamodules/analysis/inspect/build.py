@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
@@ -12,14 +11,16 @@ from numpy.typing import NDArray
 
 from lm_datamodules.analysis.inspect.result import InspectedBatch, InspectedRow, Inspection, Passage, Segment
 from lm_datamodules.analysis.plan.run import Followed, follow
+from lm_datamodules.batches.checks import checked_plan
+from lm_datamodules.batches.corpora import OpenCorpora
 from lm_datamodules.batches.gather import Gather
-from lm_datamodules.batches.opened import OpenCurriculum
-from lm_datamodules.batches.run import Run, checked_run
+from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.batches.run_settings import RunSettings
+from lm_datamodules.batches.windows import Windows
 from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.documents import IGNORED
 from lm_datamodules.errors import ConfigError, LMDataWarning
-from lm_datamodules.sampling.passes import Stream
+from lm_datamodules.sampling.passes import DrawKey
 from lm_datamodules.tokenization import Tokenizer
 from lm_datamodules.values import check_count
 
@@ -57,9 +58,9 @@ def inspect_step(
 ) -> Inspection:
     check_count("step", step, least=0)
     followed = followed or follow(data, settings, None)
-    run = checked_run(followed.curriculum, settings)
+    run = checked_plan(followed.plan)
     step = int(step)
-    if steered := [stage for stage, first in followed.undecided(run) if first <= step]:
+    if steered := [stage for stage, first in followed.undecided() if first <= step]:
         warnings.warn(
             f"{steered[0].label} steers itself, so a run may see other rows in step {step}. To follow its "
             "decisions, give a checkpoint from after that step, with --ckpt_path.",
@@ -70,15 +71,16 @@ def inspect_step(
     batching = run.batching(epoch.index)
     first = (step - run.steps_before(epoch.index)) * batching.accumulation
     length = epoch.row_length(batching.first_row_of_step(first))
+    windows = run.windows(epoch.index)
     batches = []
     for index in range(first, min(first + batching.accumulation, batching.stop)):
         for rank in range(batching.processes):
             starts, stops = batching.spans(np.array([index]), rank)
-            numbers, places = run.curriculum.order[epoch.index](np.arange(starts[0], stops[0]))
+            numbers, places = run.order[epoch.index](np.arange(starts[0], stops[0]))
             rows = [
                 row
                 for number, place in zip(numbers.tolist(), places.tolist(), strict=True)
-                for row in _rows(run.curriculum, epoch.draws[number].stream, place, length)
+                for row in _rows(run.corpora, epoch.draws[number].key, windows[number], place, length)
             ]
             batches.append(
                 InspectedBatch(rank, index, rows, batching.batch_size * epoch.seq_len // length - len(rows))
@@ -86,23 +88,24 @@ def inspect_step(
     return Inspection(step, epoch.index, epoch.stage.name, length, batching.processes, batches)
 
 
-def _epoch_of(run: Run, step: int) -> int:
+def _epoch_of(run: RunPlan, step: int) -> int:
     available = run.steps_before(run.most_epochs)
     steps = available if run.last_step is None else min(available, run.last_step)
     if step >= steps:
-        extent = (
+        layout = (
             f"the run has {steps:,} steps, numbered from 0 to {steps - 1}" if steps else "the run has none"
         )
-        limit = "max_steps" if steps == run.max_steps else "max_epochs"
+        limit = "max_steps" if steps == run.settings.max_steps else "max_epochs"
         remedy = f"raise `{limit}`" if steps < available else "check the devices and the accumulation"
-        raise ConfigError(f"There is no step {step}: {extent}. If your run got that far, {remedy}.")
+        raise ConfigError(f"There is no step {step}: {layout}. If your run got that far, {remedy}.")
     return run.epoch_of(step)
 
 
-def _rows(curriculum: OpenCurriculum, stream: Stream, place: int, length: int) -> Iterator[InspectedRow]:
+def _rows(
+    curriculum: OpenCorpora, key: DrawKey, windows: Windows, place: int, length: int
+) -> Iterator[InspectedRow]:
     """The window at `place`: one row, or several in a length warm-up."""
-    windows = curriculum.windows(stream)
-    split = curriculum.splits[stream.corpus]["train"]
+    split = curriculum.splits[key.corpus]["train"]
     places = np.array([place])
     only = np.zeros(1, np.int64)
     gather = Gather([windows], only, places, only, (1, 1), curriculum.shared.batch_format)
@@ -115,7 +118,7 @@ def _rows(curriculum: OpenCurriculum, stream: Stream, place: int, length: int) -
     if shifted:
         mask = windows.stream.read_mask(spans[0][0], spans[0][0] + 1)
         targets = np.append(mask is None or bool(mask[0]), targets)
-    for first in range(0, stream.seq_len, length):
+    for first in range(0, key.seq_len, length):
         passages = []
         column = 0
         for span_start, span_stop in spans:
@@ -133,15 +136,15 @@ def _rows(curriculum: OpenCurriculum, stream: Stream, place: int, length: int) -
                 score = windows.ordered.scores.at(start) if windows.ordered else None
                 passages.append(Passage(document, file, line, start, stop, segments, score))
         yield InspectedRow(
-            stage=stream.corpus,
+            stage=key.corpus,
             source=split.description,
-            mixed_in=stream.mixed_in,
+            mixed_in=key.mixed_in,
             window=place // windows.step,
             padding_tokens=min(length, max(0, first + length - column)),
             passages=passages,
             input_ids=tokens[first : first + length].tolist(),
             labels=labels[first : first + length].tolist(),
-            bin=1 + bisect_right(windows.bins, place + (windows.step - 1) // 2) if windows.ordered else None,
+            bin=1 + windows.bin_at(place) if windows.ordered else None,
         )
 
 

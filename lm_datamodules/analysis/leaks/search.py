@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from lm_datamodules.analysis.leaks.ngrams import RUN_WORDS, WordReader
 from lm_datamodules.analysis.leaks.result import Leak, LeakExample, TextPlace
-from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.files.memo import digest
 from lm_datamodules.ragged import Ints
 from lm_datamodules.store.build import progress_bar
-from lm_datamodules.store.supply import Split
+from lm_datamodules.store.split import Split
 
 # A bitmap of the held-out hashes' top bits spares most runs a binary search. It has 2**this bits for each.
 _FILTER_BITS = 4
@@ -84,10 +84,10 @@ class _HashIndex:
         return tops >> 3, np.uint8(1) << (tops.astype(np.uint8) & 7)
 
 
-def find_leaks(curriculum: OpenCurriculum) -> list[Leak]:
+def find_leaks(run: RunPlan) -> list[Leak]:
     """One for each pair of a validation or test set and a corpus that is trained on."""
-    reader = WordReader(curriculum.tokenizer)
-    splits = curriculum.splits
+    reader = WordReader(run.corpora.tokenizer)
+    splits = run.corpora.splits
     scored = {(name, of): split for name in splits for of, split in splits[name].items() if of != "train"}
     distinct = {digest(split.identity): split for split in scored.values()}
     sets = {key: _HeldOut.read(split, reader) for key, split in distinct.items()}
@@ -96,7 +96,7 @@ def find_leaks(curriculum: OpenCurriculum) -> list[Leak]:
     index = _HashIndex(list(sets.values()))
     leaks = []
     numbers = {key: _numbers_in(index.hashes, held_out.hashes) for key, held_out in sets.items()}
-    for names in _trained_texts(curriculum):
+    for names in _trained_texts(run):
         trained = splits[names[0]]["train"]
         seen = index.first_seen(trained, reader, names[0])
         for (name, of), split in scored.items():
@@ -113,12 +113,12 @@ def _numbers_in(distinct: NDArray[np.uint64], hashes: NDArray[np.uint64]) -> Int
     return numbers
 
 
-def _trained_texts(curriculum: OpenCurriculum) -> Iterator[list[str]]:
+def _trained_texts(run: RunPlan) -> Iterator[list[str]]:
     """The names of each training text that a stage or a decision draws on."""
-    drawn = {draw.stream.corpus for epoch in curriculum.schedule.epochs for draw in epoch.draws}
+    drawn = {name for stage in run.schedule.stages.values() for name in stage.names}
     alike: dict[str, list[str]] = {}
-    for name in filter(drawn.__contains__, curriculum.splits):
-        alike.setdefault(digest(curriculum.splits[name]["train"].identity), []).append(name)
+    for name in filter(drawn.__contains__, run.corpora.splits):
+        alike.setdefault(digest(run.corpora.splits[name]["train"].identity), []).append(name)
     yield from alike.values()
 
 

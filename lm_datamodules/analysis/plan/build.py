@@ -25,8 +25,8 @@ from lm_datamodules.analysis.plan.result import (
     PlannedWarmup,
 )
 from lm_datamodules.analysis.plan.run import Followed, follow
-from lm_datamodules.batches.checks import shortfalls
-from lm_datamodules.batches.run import Run, checked_run
+from lm_datamodules.batches.checks import checked_plan, shortfalls
+from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.errors import ConfigError, LMDataWarning
@@ -83,15 +83,15 @@ def make_plan(
     schedule: GivenSchedule | None = None,
 ) -> Plan:
     followed = followed or follow(data, settings, None)
-    run = checked_run(followed.curriculum, settings)
+    run = checked_plan(followed.plan)
     epochs = _merged(_epochs(run, settings)) if settings.limit_train_batches else []
     rates = list(planned_rates(run, followed, schedule))
-    overlaps, unchecked = find_overlaps(run.curriculum)
+    overlaps, unchecked = find_overlaps(run.corpora)
     for overlap in overlaps:
         warnings.warn(
             f"{overlap} That flatters its scores. Remove them from one side.", LMDataWarning, stacklevel=3
         )
-    found = find_leaks(run.curriculum) if leaks else None
+    found = find_leaks(run) if leaks else None
     for leak in found or ():
         if leak.documents:
             warnings.warn(f"{leak} That flatters its scores.", LMDataWarning, stacklevel=3)
@@ -101,11 +101,11 @@ def make_plan(
     if not settings.limit_train_batches:
         stopped_by = "limit_train_batches"
     elif steps != whole:
-        stopped_by = "max_steps" if steps == run.max_steps else "max_epochs"
+        stopped_by = "max_steps" if steps == run.settings.max_steps else "max_epochs"
     stages = _stages(run, epochs)
     coverage = coverage_by_corpus(run, epochs)
     corpora = planned_corpora(run, epochs, coverage)
-    notes = list(corpus_notes(run.curriculum, corpora, coverage))
+    notes = list(corpus_notes(run, corpora, coverage))
     for note in notes:
         warnings.warn(note, LMDataWarning, stacklevel=3)
     return Plan(
@@ -121,17 +121,17 @@ def make_plan(
         overlaps=overlaps,
         unchecked=unchecked,
         corpora=corpora,
-        notes=[*run.schedule.notes, *run.curriculum.order.notes, *shortfalls(run.curriculum), *notes],
-        decisions=list(run.curriculum.decisions),
+        notes=[*run.schedule.notes, *run.order.notes, *shortfalls(run.corpora), *notes],
+        decisions=list(run.decisions),
         bounds=list(_bounds(run, followed, stages)),
         leaks=found,
         rates=rates,
     )
 
 
-def _bounds(run: Run, followed: Followed, stages: list[PlannedStage]) -> Iterator[str]:
+def _bounds(run: RunPlan, followed: Followed, stages: list[PlannedStage]) -> Iterator[str]:
     tokens = {stage.name: stage.tokens for stage in stages}
-    for stage, _ in followed.undecided(run):
+    for stage, _ in followed.undecided():
         if stage.end_on_plateau is not None:
             yield (
                 f"{stage.label} may end early (`end_on_plateau`). Its steps and tokens, the passes over its "
@@ -147,7 +147,7 @@ def _bounds(run: Run, followed: Followed, stages: list[PlannedStage]) -> Iterato
             )
 
 
-def _epochs(run: Run, settings: RunSettings) -> Iterator[PlannedEpochs]:
+def _epochs(run: RunPlan, settings: RunSettings) -> Iterator[PlannedEpochs]:
     """The epochs that the run reaches. An endless stage's come many at a time, so any number is quick."""
     changes = [*settings.accumulation, *range(len(run.schedule.epochs))]
     index = 0
@@ -166,7 +166,7 @@ def _epochs(run: Run, settings: RunSettings) -> Iterator[PlannedEpochs]:
         index += planned.count
 
 
-def _epoch(run: Run, index: int, steps_left: int | None) -> PlannedEpochs:
+def _epoch(run: RunPlan, index: int, steps_left: int | None) -> PlannedEpochs:
     epoch = run.schedule[index]
     batching = run.batching(index)
     steps = batching.steps if steps_left is None else min(batching.steps, steps_left)
@@ -174,7 +174,7 @@ def _epoch(run: Run, index: int, steps_left: int | None) -> PlannedEpochs:
     rows = batching.row_at(batches)
     cut_short = steps < batching.steps
     mix = [
-        PlannedShare(name, count, count * epoch.seq_len, count / max(1, rows), count / draw.extent.windows)
+        PlannedShare(name, count, count * epoch.seq_len, count / max(1, rows), count / draw.layout.windows)
         for draw, (name, count) in zip(epoch.draws, epoch.rows_by_corpus(0, rows).items(), strict=True)
     ]
     return PlannedEpochs(
@@ -193,7 +193,7 @@ def _epoch(run: Run, index: int, steps_left: int | None) -> PlannedEpochs:
         blank_rows=batches * batching.global_batch - rows,
         cut_short=cut_short,
         mix=mix,
-        skipped_tokens=epoch.gaps.total * epoch.seq_len,
+        skipped_tokens=epoch.skipped.total * epoch.seq_len,
     )
 
 
@@ -220,7 +220,7 @@ def _total(epochs: list[PlannedEpochs], figure: str) -> int | None:
     return int(sum(getattr(planned, figure) * planned.count for planned in epochs))
 
 
-def _stages(run: Run, epochs: list[PlannedEpochs]) -> list[PlannedStage]:
+def _stages(run: RunPlan, epochs: list[PlannedEpochs]) -> list[PlannedStage]:
     ends = all(planned.count is not None for planned in epochs)
     own: dict[str, list[PlannedEpochs]] = defaultdict(list)
     drawn: dict[str, list[tuple[int, PlannedShare]]] = defaultdict(list)
@@ -230,8 +230,8 @@ def _stages(run: Run, epochs: list[PlannedEpochs]) -> list[PlannedStage]:
             drawn[part.stage].append((planned.count or 0, part))
     windows = planned_windows(run)
     stages = []
-    for name, stage in run.curriculum.stages.items():
-        splits = run.curriculum.splits.get(name, {})
+    for name, stage in run.corpora.stages.items():
+        splits = run.corpora.splits.get(name, {})
         tokens = {of: split.stream.tokens for of, split in splits.items()}
         stages.append(
             PlannedStage(
@@ -265,14 +265,14 @@ def _mix(stage: StageSettings, epochs: list[PlannedEpochs]) -> list[PlannedMix]:
     return [PlannedMix(name, count, count / total, shares.get(name, [0.0])) for name, count in tokens.items()]
 
 
-def _warmup(run: Run, stage: StageSettings, epochs: list[PlannedEpochs]) -> list[PlannedWarmup]:
+def _warmup(run: RunPlan, stage: StageSettings, epochs: list[PlannedEpochs]) -> list[PlannedWarmup]:
     if not (epochs and stage.warmup_lengths):
         return []
 
     def length_at(step: int) -> int:
         index = run.epoch_of(step)
         batching = run.batching(index)
-        return run.schedule[index].row_length(
+        return run.schedule.shape(index).row_length(
             batching.row_at((step - run.steps_before(index)) * batching.accumulation)
         )
 

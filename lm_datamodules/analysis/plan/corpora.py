@@ -9,8 +9,7 @@ from lm_datamodules.analysis.plan.order import planned_order
 from lm_datamodules.analysis.plan.overlap import documents_in_use
 from lm_datamodules.analysis.plan.repeats import Coverage
 from lm_datamodules.analysis.plan.result import PlannedCorpus, PlannedEpochs, PlannedWindows
-from lm_datamodules.batches.opened import OpenCurriculum
-from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.errors import list_some
 from lm_datamodules.files.memo import digest
 
@@ -19,9 +18,9 @@ MANY_PASSES = 4
 
 
 def planned_corpora(
-    run: Run, epochs: list[PlannedEpochs], coverage: dict[str, Coverage]
+    run: RunPlan, epochs: list[PlannedEpochs], coverage: dict[str, Coverage]
 ) -> list[PlannedCorpus]:
-    curriculum = run.curriculum
+    curriculum = run.corpora
     ends = all(planned.count is not None for planned in epochs)
     by_stage: dict[str, Counter[str]] = defaultdict(Counter)
     passes: dict[str, float] = defaultdict(float)
@@ -39,7 +38,7 @@ def planned_corpora(
         train = splits.get("train")
         drawn = sum(by_stage[name].values())
         unique, estimated = coverage[name].unique_tokens(drawn)
-        caps = filter(None, (curriculum.corpora[alias].max_passes for alias in names))
+        caps = filter(None, (curriculum.settings[alias].max_passes for alias in names))
         corpora.append(
             PlannedCorpus(
                 name=name,
@@ -63,11 +62,11 @@ def planned_corpora(
     return corpora
 
 
-def planned_windows(run: Run) -> dict[str, list[PlannedWindows]]:
+def planned_windows(run: RunPlan) -> dict[str, list[PlannedWindows]]:
     """Each name's text at every length at which it is drawn."""
     found = defaultdict(list)
-    for stream in dict.fromkeys(draw.stream for epoch in run.schedule.epochs for draw in epoch.draws):
-        windows = run.curriculum.windows(stream)
+    for stream in dict.fromkeys(draw.key for epoch in run.schedule for draw in epoch.draws):
+        windows = run.corpora.windows(stream)
         if windows.packed is not None:
             tail = 0
             padding = windows.packed.padding()
@@ -81,14 +80,13 @@ def planned_windows(run: Run) -> dict[str, list[PlannedWindows]]:
     return found
 
 
-def corpus_notes(
-    curriculum: OpenCurriculum, corpora: list[PlannedCorpus], coverage: dict[str, Coverage]
-) -> Iterator[str]:
+def corpus_notes(run: RunPlan, corpora: list[PlannedCorpus], coverage: dict[str, Coverage]) -> Iterator[str]:
+    curriculum = run.corpora
     readers: dict[str, list[str]] = defaultdict(list)
     for corpus in corpora:
-        label = curriculum.corpora[corpus.name].label
+        label = curriculum.settings[corpus.name].label
         passes = round(corpus.passes or 0, 2)
-        cut_short = corpus.name in curriculum.order.cut_short
+        cut_short = corpus.name in run.order.cut_short()
         if passes > MANY_PASSES:
             yield (
                 f"{label} is read {passes:,.2f} times over, and text teaches less and less after about "
@@ -97,10 +95,9 @@ def corpus_notes(
         elif coverage[corpus.name].repeats_early(corpus.drawn_tokens or 0, cut_short):
             cause = "Its open pass was laid out for other lengths than those added at the resume."
             if not cut_short:
-                cause = (
-                    "Sliding windows, best-fit rows of different lengths and `order_version` 1 each keep a "
-                    "position of their own."
-                )
+                cause = "Sliding windows keep a position of their own."
+            if not (cut_short or run.schedule.rules.one_packed_position):
+                cause = "In the release that began this run, some row lengths kept a position of their own."
             count = f"about {corpus.repeated_tokens:,} tokens"
             yield f"{label}: {count} are repeated before the rest has come once. {cause}"
         if corpus.tokens_by_stage:

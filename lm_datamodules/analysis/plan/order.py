@@ -6,18 +6,18 @@ from collections.abc import Iterable
 import numpy as np
 
 from lm_datamodules.analysis.plan.result import PlannedBin, PlannedOrder
-from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.ragged import Ints
 from lm_datamodules.sampling.epoch import Epoch
 
 _NEVER = np.iinfo(np.int64).max
 
 
-def planned_order(run: Run, name: str) -> PlannedOrder | None:
+def planned_order(run: RunPlan, name: str) -> PlannedOrder | None:
     """`name` is the first of its corpus's names."""
-    if (table := run.curriculum.order_tables.get(name)) is None:
+    if (table := run.corpora.order_tables.get(name)) is None:
         return None
-    corpus = run.curriculum.corpora[name]
+    corpus = run.corpora.settings[name]
     steps = np.full(corpus.order_bins, _NEVER)
     for index in _epochs_to_search(run, name):
         steps = np.minimum(steps, _first_steps(run, run.schedule[index], name, corpus.order_bins))
@@ -29,34 +29,34 @@ def planned_order(run: Run, name: str) -> PlannedOrder | None:
     return PlannedOrder(str(corpus.order_by), corpus.descending, bins)
 
 
-def _epochs_to_search(run: Run, name: str) -> Iterable[int]:
+def _epochs_to_search(run: RunPlan, name: str) -> Iterable[int]:
     schedule = run.schedule
     if not schedule.endless:
-        return [epoch.index for epoch in schedule.epochs if any(d.extent.corpus == name for d in epoch.draws)]
-    # An endless stage has one leg. A bin that starts in an epoch's dropped rows is first served in the next.
-    starts = run.curriculum.order[0].routes[0].legs[0].bin_starts * schedule[0].seq_len
+        return [epoch.index for epoch in schedule if any(d.layout.corpus == name for d in epoch.draws)]
+    # An endless stage has one slice. A bin that starts in an epoch's dropped rows is served in the next.
+    starts = run.order[0].reads[0].slices[0].bin_starts * schedule[0].seq_len
     afters = [
-        bisect_right(range(run.most_epochs), start, key=lambda index: schedule[index].tokens_before)
+        bisect_right(range(run.most_epochs), start, key=lambda index: schedule.shape(index).tokens_before)
         for start in starts.tolist()
     ]
     return {*afters, *(after - 1 for after in afters)}
 
 
-def _first_steps(run: Run, epoch: Epoch, name: str, count: int) -> Ints:
+def _first_steps(run: RunPlan, epoch: Epoch, name: str, count: int) -> Ints:
     """For each bin, the epoch's first step with a row of it in the corpus's first pass."""
     steps = np.full(count, _NEVER)
     batching = run.batching(epoch.index)
-    for route in run.curriculum.order[epoch.index].routes:
+    for read in run.order[epoch.index].reads:
         before = 0
-        for leg in route.legs:
-            if leg.extent.corpus == name and leg.serial == 0 and leg.listed is None:
-                ranks = before + np.append(leg.bin_starts, leg.of.rows(leg.extent) - leg.first).clip(
-                    0, leg.rows
+        for piece in read.slices:
+            if piece.layout.corpus == name and piece.serial == 0 and piece.listed is None:
+                ranks = before + np.append(piece.bin_starts, piece.of.rows(piece.layout) - piece.first).clip(
+                    0, piece.rows
                 )
-                rows = _served_before(epoch, route.numbers, ranks).clip(max=batching.row_at(batching.stop))
+                rows = _served_before(epoch, read.numbers, ranks).clip(max=batching.row_at(batching.stop))
                 firsts = run.steps_before(epoch.index) + rows[:-1] // batching.step_rows
                 steps = np.where(rows[:-1] < rows[1:], np.minimum(steps, firsts), steps)
-            before += leg.rows
+            before += piece.rows
     return steps
 
 
@@ -65,7 +65,7 @@ def _served_before(epoch: Epoch, numbers: list[int], ranks: Ints) -> Ints:
     rows = np.zeros_like(ranks)
     for bit in reversed(range(epoch.rows.bit_length())):
         tried = np.minimum(rows + (1 << bit), epoch.rows)
-        laid = epoch.gaps.laid(tried - 1) + 1
+        laid = epoch.skipped.with_skipped(tried - 1) + 1
         taken = sum(epoch.segments.rows_before(laid, np.full_like(laid, number)) for number in numbers)
         rows = np.where(taken <= ranks, tried, rows)
     return rows

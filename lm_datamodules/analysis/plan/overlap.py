@@ -13,12 +13,12 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_datamodules.batches.opened import OpenCurriculum
+from lm_datamodules.batches.corpora import OpenCorpora
 from lm_datamodules.ragged import ranges
 from lm_datamodules.store.folders import LocalFolder
 from lm_datamodules.store.parts import LONG_DOCUMENT, VAL, Holdout
 from lm_datamodules.store.reader import Store
-from lm_datamodules.store.supply import Split, SplitName
+from lm_datamodules.store.split import Split, SplitName
 
 HASHES_AT_ONCE = 2**21
 # A table of the held-out hashes' low bits spares nearly every training hash a binary search.
@@ -50,7 +50,7 @@ class Overlap:
         )
 
 
-def find_overlaps(curriculum: OpenCurriculum) -> tuple[list[Overlap], list[str]]:
+def find_overlaps(curriculum: OpenCorpora) -> tuple[list[Overlap], list[str]]:
     """The overlaps, and a sentence for each part of the data that can't be compared."""
     if not (curriculum.having("val") or curriculum.having("test")):
         return [], []
@@ -61,7 +61,7 @@ def find_overlaps(curriculum: OpenCurriculum) -> tuple[list[Overlap], list[str]]
         for of, split in splits.items():
             if of == "train" and name not in curriculum.first_drawn_in:
                 continue
-            label = f"{curriculum.corpora[name].label}: its {_SET_NAMES.get(of, 'training')} data"
+            label = f"{curriculum.settings[name].label}: its {_SET_NAMES.get(of, 'training')} data"
             if split.store is None:
                 unchecked.append(f"{label} is ready-made tokens, which have no text to compare.")
                 continue
@@ -92,7 +92,7 @@ def find_overlaps(curriculum: OpenCurriculum) -> tuple[list[Overlap], list[str]]
     for ((name, of), one), (trained_in, other) in product(held_out.items(), with_long.items()):
         if _long_text_may_leak(one, other, trained.get(name)):
             unchecked.append(
-                f"{curriculum.corpora[name].label}: its {_SET_NAMES[of]} data and the training data of "
+                f"{curriculum.settings[name].label}: its {_SET_NAMES[of]} data and the training data of "
                 f"'{trained_in}' may share a document of over {LONG_DOCUMENT:,} characters, whose parts "
                 f"can't be compared: the holdouts took {one.holdout.fraction:g} and "
                 f"{other.holdout.fraction:g} of its length."

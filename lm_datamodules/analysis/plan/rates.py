@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from lm_datamodules.analysis.plan.result import PlannedRate
 from lm_datamodules.analysis.plan.run import Followed
-from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.learning_rate.rates import Rates
 from lm_datamodules.learning_rate.settings import ScheduleSettings
 
@@ -13,15 +13,15 @@ from lm_datamodules.learning_rate.settings import ScheduleSettings
 GivenSchedule = tuple[ScheduleSettings, float | None]
 
 
-def planned_rates(run: Run, followed: Followed, given: GivenSchedule | None) -> Iterator[PlannedRate]:
+def planned_rates(run: RunPlan, followed: Followed, given: GivenSchedule | None) -> Iterator[PlannedRate]:
     """Of the steps that are still to come. It refuses what `fit` would."""
     if given is None or run.last_step is None:
         return
     settings, peak = given
     done = run.steps_at(followed.place)
-    saved_peak = (followed.rates.model or {}).get("learning_rate")
-    rates = Rates(settings, run, done, followed.rates.for_run(settings, run, done, saved_peak))
-    for stage in run.schedule.by_stage:
+    saved = followed.rates.for_plan(settings, run, done, followed.rates.learning_rate)
+    rates = Rates(settings, run, done, saved)
+    for stage in run.schedule.stages:
         first, stop = run.span_of(stage)
         if steps := range(max(first, done), min(stop or 0, run.last_step)):
             yield _of_stage(rates, stage, steps, peak)

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from lm_datamodules.analysis.plan.result import PlannedEpochs
-from lm_datamodules.batches.run import Run
+from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.sampling.epoch import Draw
 
 # A change of row length skips a little text, so this much of a pass counts as all of it.
@@ -32,23 +32,24 @@ class _ServedPass:
 class Coverage:
     """What a run serves of each pass over one corpus."""
 
-    def __init__(self, run: Run) -> None:
-        self._curriculum = run.curriculum
+    def __init__(self, run: RunPlan) -> None:
+        self._corpora = run.corpora
+        self._position = run.order.position_of
         self._passes: dict[tuple[Hashable, int], _ServedPass] = {}
         # By position, with the rows that an epoch drops or skips: the position moves past those too.
         self._passes_read: dict[Hashable, float] = defaultdict(float)
 
     def serve(self, draw: Draw, pass_number: int, rows: int) -> None:
-        extent = draw.extent
-        windows = self._curriculum.windows(draw.stream)
-        served = self._passes.setdefault((self._position(draw), pass_number), _ServedPass(extent.shuffle))
-        text = (extent.windows - 1) * min(windows.stride, windows.seq_len) + windows.seq_len
+        layout = draw.layout
+        windows = self._corpora.windows(draw.key)
+        served = self._passes.setdefault((self._position(draw), pass_number), _ServedPass(layout.shuffle))
+        text = (layout.windows - 1) * min(windows.stride, windows.seq_len) + windows.seq_len
         served.text = max(served.text, text)
         served.overlap = max(1, windows.seq_len / windows.stride)
-        served.fraction = min(1, served.fraction + rows / extent.windows)
+        served.fraction = min(1, served.fraction + rows / layout.windows)
 
     def advance(self, draw: Draw, rows: int) -> None:
-        self._passes_read[self._position(draw)] += rows / draw.extent.windows
+        self._passes_read[self._position(draw)] += rows / draw.layout.windows
 
     def unique_tokens(self, drawn: int) -> tuple[int, bool]:
         """How many of the `drawn` tokens come for the first time, and whether that is only an estimate."""
@@ -80,33 +81,30 @@ class Coverage:
     def _text(self) -> int:
         return max(served.text for served in self._passes.values())
 
-    def _position(self, draw: Draw) -> Hashable:
-        return draw.stream if self._curriculum.order.version == 1 else draw.extent.position
 
-
-def coverage_by_corpus(run: Run, epochs: list[PlannedEpochs]) -> dict[str, Coverage]:
+def coverage_by_corpus(run: RunPlan, epochs: list[PlannedEpochs]) -> dict[str, Coverage]:
     """Each corpus's is empty if the run never ends."""
     coverage: dict[str, Coverage] = defaultdict(lambda: Coverage(run))
     if any(planned.count is None for planned in epochs):
         return coverage
     if run.schedule.endless:
-        (draw,) = run.schedule.epochs[-1].draws
-        _cover_endless(coverage[draw.extent.corpus], draw, epochs)
+        (draw,) = run.schedule[len(run.schedule.epochs) - 1].draws
+        _cover_endless(coverage[draw.layout.corpus], draw, epochs)
         return coverage
     for planned in epochs:
         for index in range(planned.first_epoch, planned.first_epoch + (planned.count or 0)):
-            for route in run.curriculum.order[index].routes:
-                draw = run.schedule[index].draws[route.numbers[0]]
-                covered = coverage[draw.extent.corpus]
-                left = sum(planned.mix[number].rows for number in route.numbers)
-                covered.advance(draw, left if planned.cut_short else sum(leg.rows for leg in route.legs))
-                for leg in route.legs:
-                    rows = min(left, leg.rows)
+            for read in run.order[index].reads:
+                draw = run.schedule[index].draws[read.numbers[0]]
+                covered = coverage[draw.layout.corpus]
+                left = sum(planned.mix[number].rows for number in read.numbers)
+                covered.advance(draw, left if planned.cut_short else sum(piece.rows for piece in read.slices))
+                for piece in read.slices:
+                    rows = min(left, piece.rows)
                     left -= rows
                     if rows:
-                        covered.serve(draw, leg.serial, min(rows, leg.extent.windows))
-                    if rows > leg.extent.windows:
-                        covered.serve(draw, leg.serial + 1, rows - leg.extent.windows)
+                        covered.serve(draw, piece.serial, min(rows, piece.layout.windows))
+                    if rows > piece.layout.windows:
+                        covered.serve(draw, piece.serial + 1, rows - piece.layout.windows)
     return coverage
 
 
@@ -118,6 +116,6 @@ def _cover_endless(coverage: Coverage, draw: Draw, epochs: list[PlannedEpochs]) 
     earlier_epochs = sum(planned.count or 0 for planned in epochs) - 1
     read = max(served, earlier_epochs * draw.rows + epochs[-1].rows)
     coverage.advance(draw, read if epochs[-1].cut_short else (earlier_epochs + 1) * draw.rows)
-    pass_rows = draw.extent.windows
+    pass_rows = draw.layout.windows
     for pass_number, start in enumerate(range(0, min(read, _MOST_PASSES * pass_rows), pass_rows)):
         coverage.serve(draw, pass_number, min(pass_rows, read - start) * served // read)

@@ -73,18 +73,7 @@ class Curve(NamedTuple):
     values: Floats
 
 
-class Images(NamedTuple):
-    png: bytes
-    svg: bytes
-
-
-def render(comparison: Comparison, panels: Collection[str] = PANELS) -> Images:
-    return Images(*render_as(comparison, Images._fields, panels))
-
-
-def render_as(
-    comparison: Comparison, formats: Sequence[str], panels: Collection[str] = PANELS
-) -> list[bytes]:
+def render(comparison: Comparison, formats: Sequence[str], panels: Collection[str] = PANELS) -> list[bytes]:
     # The caller's own settings (LaTeX, a dark theme) stay out, and are back afterwards.
     with matplotlib.style.context(["default", _STYLE]):
         figure = draw(comparison, panels)

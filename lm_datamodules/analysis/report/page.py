@@ -66,13 +66,13 @@ def write_report(comparison: Comparison, output: Path, panels: Sequence[str] | N
         )
     chosen = chosen_panels(panels)
     import_extra("matplotlib", "report", "A report")
-    from lm_datamodules.analysis.report.figure import render, render_as
+    from lm_datamodules.analysis.report.figure import render
     from lm_datamodules.analysis.report.timeline import colour
 
     if kind in _FIGURES:
-        files = {output: render_as(comparison, [kind], chosen)[0]}
+        files = {output: render(comparison, [kind], chosen)[0]}
     else:
-        png, svg = render(comparison, chosen)
+        png, svg = render(comparison, ["png", "svg"], chosen)
         html = _page(comparison, svg, [colour(index) for index in range(len(comparison.groups))])
         files = {output: html.encode(), output.with_suffix(".png"): png}
     for path, content in files.items():

@@ -1,9 +1,11 @@
 """Decide in Lightning's place when a fit validates, saves, stops and ends an epoch."""
 
 import math
+import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import product
 from typing import Any, Protocol
 
@@ -13,11 +15,37 @@ from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors import signal_connector
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.multiprocessing.spawn import ProcessExitedException
 
 from lm_datamodules.trainer.internals.loop import PHASES, nothing
 from lm_datamodules.trainer.ranks import Poll, decided_differently
 
 _SECOND_CTRL_C_SECONDS = 1
+
+
+@contextmanager
+def signals_reach_spawned_ranks(trainer: Trainer) -> Iterator[None]:
+    """The parent of spawned ranks has no handlers, and would die or fail while they train on."""
+    launcher, parent = trainer.strategy.launcher, os.getpid()
+    if not isinstance(launcher, _MultiProcessingLauncher):
+        yield
+        return
+    numbers = signal.SIGTERM, signal.SIGINT
+
+    def pass_on(number: int, frame: object) -> None:
+        if os.getpid() == parent:  # Forked ranks inherit it.
+            launcher.kill(number)
+
+    earlier = [signal.signal(number, pass_on) for number in numbers]
+    try:
+        yield
+    except ProcessExitedException as error:
+        if error.exit_code - 128 not in numbers:
+            raise
+        raise SystemExit(error.exit_code) from None
+    finally:
+        for number, handler in zip(numbers, earlier, strict=True):
+            signal.signal(number, handler)
 
 
 class SteeredRun(Protocol):
@@ -100,7 +128,7 @@ class LoopControl:
 
     def stop_on_ctrl_c(self) -> None:
         """As on SIGTERM, between two batches. Lightning puts the earlier handler back when the fit ends."""
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
             self._trainer._signal_connector._register_signal(signal.SIGINT, self._note_ctrl_c)
 
     @property

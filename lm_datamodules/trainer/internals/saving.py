@@ -40,6 +40,11 @@ def save_last(trainer: Trainer, saver: ModelCheckpoint) -> None:
         saver.save_last = setting
 
 
+def forget_last_save(saver: ModelCheckpoint) -> None:
+    """For weights that have changed without a step."""
+    saver._last_global_step_saved = -1
+
+
 def counts_versions(saver: ModelCheckpoint) -> bool:
     return saver._enable_version_counter
 
@@ -52,9 +57,15 @@ def is_open(logger: CSVLogger | TensorBoardLogger) -> bool:
     return logger._experiment is not None
 
 
+def fixed_version(logger: object) -> str | None:
+    """The name of its folder, unless it has yet to take the next free number."""
+    if not isinstance(logger, CSVLogger | TensorBoardLogger) or logger._version is None:
+        return None
+    return logger._version if isinstance(logger._version, str) else f"version_{logger._version}"
+
+
 def nest_version(logger: CSVLogger | TensorBoardLogger, inner: str) -> None:
-    outer = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-    logger._version = f"{outer}/{inner}"
+    logger._version = f"{fixed_version(logger)}/{inner}"
 
 
 def append_to_metrics(logger: CSVLogger) -> None:

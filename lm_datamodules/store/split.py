@@ -91,7 +91,7 @@ class Split:
 class SplitSpec:
     """What a source is wanted for: as which split of which corpus, and with how much of it held out.
 
-    `kept` holds the keys of the stores that a checkpoint needs as they are.
+    `checkpoint_stores` holds the keys of the stores that a checkpoint needs as they are.
     """
 
     split: SplitName
@@ -99,7 +99,7 @@ class SplitSpec:
     settings: CorpusSettings
     tokenizer: Tokenizer
     cache: Cache
-    kept: frozenset[str] = frozenset()
+    checkpoint_stores: frozenset[str] = frozenset()
 
 
 class SplitBuilder(Protocol):
