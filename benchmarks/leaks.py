@@ -31,10 +31,10 @@ def measure(source: Path, tokenizer: str) -> tuple[float, float, int, int]:
         preparing = time.process_time() - start
         data.setup("fit")
         start = time.process_time()
-        (leak,) = find_leaks(data.opened)
+        (leak,) = find_leaks(data.state.plan)
         searching = time.process_time() - start
         tracemalloc.start()
-        find_leaks(data.opened)
+        find_leaks(data.state.plan)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     return preparing, searching, peak, leak.runs

@@ -1,7 +1,7 @@
 """Every kind of batch against a token-by-token reference, on random mixes of files of every sort."""
 
 import random
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, islice, pairwise
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from lm_datamodules import CurriculumDataModule, StageDataModule, TokenArraySour
 from lm_datamodules.errors import StoreError
 from tests.support import token_files
 from tests.support.data import EOS, ready, stage
-from tests.support.timing import cpu_time
+from tests.support.reading import lines_run
 
 
 class Written:
@@ -73,7 +73,7 @@ def test_any_mix_gives_the_rows_of_the_reference(seed, tmp_path):
     numbers, places = data.state.plan.order[0](np.arange(epoch.rows))
     expected = []
     for number, place in zip(numbers.tolist(), places.tolist(), strict=True):
-        name, windows = "ab"[number], data.opened.windows(epoch.draws[number].stream)
+        name, windows = "ab"[number], data.opened.windows(epoch.draws[number].key)
         spans = np.column_stack(windows.spans(np.array([place]))[1:]).tolist()
         expected.append(written[name].row(spans, packing[name] == "best_fit", seq_len, shift))
     expected += [written["a"].row([], False, seq_len, shift)] * (-epoch.rows % common["batch_size"])
@@ -86,13 +86,12 @@ def test_any_mix_gives_the_rows_of_the_reference(seed, tmp_path):
 
 
 @pytest.mark.parametrize("packing", ["concat", "best_fit"])
-def test_a_long_row_of_tiny_documents_takes_milliseconds(packing):
+def test_a_long_row_of_tiny_documents_takes_no_loop_over_them(packing):
     source = TokenArraySource(np.tile([1, 2, 3, EOS], 100_000))
     data = stage(source=source, seq_len=131_072, batch_size=1, position_ids=True, packing=packing)
-    with cpu_time() as spent:
-        batch = next(iter(data.train_dataloader()))
-    assert spent.seconds < 0.3
-    assert batch["position_ids"][0, :8].tolist() == [0, 1, 2, 3] * 2
+    batches = []
+    assert lines_run(lambda: batches.extend(islice(data.train_dataloader(), 1))) < 131_072 / 4 / 10
+    assert batches[0]["position_ids"][0, :8].tolist() == [0, 1, 2, 3] * 2
 
 
 @pytest.mark.parametrize("value", [-5, 10**12, 399])

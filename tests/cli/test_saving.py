@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 
 from lm_datamodules import compare
@@ -31,6 +31,7 @@ data:
     - {name: b, source: B.jsonl, seq_len: 16, tokens_per_batch: 64, tokens_per_epoch: 640, val_fraction: 0.1}
 """
 RUN = ("--config", "run.yaml")
+SPAWNED = ("--trainer.devices=2", "--trainer.strategy=ddp_spawn")
 FIXED = ("--trainer.logger", "{class_path: CSVLogger, init_args: {save_dir: logs, version: mine}}")
 
 
@@ -73,6 +74,16 @@ class TestFinalWeights:
         trainer(tmp_path, callbacks=[callback]).fit(tiny_gpt(), three_stages(tmp_path))
         assert steps() == {"kept.ckpt": 5 if "monitor" in settings else 15, "last.ckpt": 28}
 
+    def test_they_are_the_average_where_weights_are_averaged(self, tmp_path):
+        model = tiny_gpt()
+        callbacks = [
+            StochasticWeightAveraging(0.01, swa_epoch_start=2),
+            ModelCheckpoint("saved", save_last=True),
+        ]
+        trainer(tmp_path, callbacks=callbacks).fit(model, three_stages(tmp_path))
+        saved = torch.load("saved/last.ckpt", weights_only=False)["state_dict"]
+        assert all(torch.equal(saved[name], value) for name, value in model.state_dict().items())
+
     def test_but_not_twice_or_with_checkpointing_off(self, tmp_path):
         fit("--trainer.enable_checkpointing=false")
         assert steps() == {}
@@ -107,6 +118,7 @@ class TestTheCommandSaves:
             pytest.param(
                 signal.SIGINT, ("--trainer.devices=2", "--trainer.strategy=ddp"), marks=pytest.mark.slow
             ),
+            pytest.param(signal.SIGTERM, SPAWNED, marks=pytest.mark.slow),
         ],
     )
     def test_on_a_signal_and_the_run_resumes_to_the_same_weights(self, tmp_path, number, options):
@@ -117,7 +129,8 @@ class TestTheCommandSaves:
             while job.poll() is None and not list(Path().rglob("stage-a.ckpt")):
                 time.sleep(0.02)
             time.sleep(0.2)
-            os.killpg(job.pid, number)  # To every process of the job, as a terminal and SLURM send it.
+            # A terminal and SLURM signal every process of the job, and `kill` only the parent.
+            (os.kill if options == SPAWNED else os.killpg)(job.pid, number)
             output = job.communicate(timeout=120)[0]
         assert job.returncode == 128 + number, output
         assert f"Stopped after step {steps()['last.ckpt']}," in output
@@ -185,6 +198,23 @@ class TestOneFolder:
             ]
 
 
+def test_a_resume_from_elsewhere_leaves_the_run_that_has_taken_its_folder():
+    options = "--trainer.logger=false", *saver(dirpath="shared", save_last=True)
+    fit(*options, "--trainer.max_steps=9")
+    Path("shared").rename("moved")
+    fit(*options, "--seed_everything=1", "--trainer.max_steps=3")
+    before = files()
+    fit(*options, "--ckpt_path=moved/last.ckpt")
+    assert files().items() >= before.items()
+
+
+def test_last_keeps_to_a_loggers_fixed_version(caplog):
+    fit(*FIXED, "--trainer.max_steps=3")
+    fit(FIXED[0], FIXED[1].replace("mine", "other"), "--trainer.max_steps=7")
+    fit(*FIXED, "--ckpt_path=last")
+    assert re.search(r"Took \S+/mine/\S+, after step 3", caplog.text)
+
+
 def test_from_python_too(tmp_path):
     for seed in range(2):
         trainer(tmp_path).fit(tiny_gpt(seed), three_stages(tmp_path))
@@ -214,6 +244,20 @@ class TestCredentials:
         site.authorization = None
         main(again)
         assert site.authorization is not None
+
+    def test_a_users_own_variables_keep_their_names(self, site, url, cache, monkeypatch):
+        monkeypatch.setenv("LOGIN", "me:hunter2")
+        monkeypatch.setenv("TOKEN", "s3cret")
+        written = url.replace("me:hunter2", "${LOGIN}").replace("s3cret", "${TOKEN}")
+        fit("--data.stages.b.source", written)
+        self.assert_none_written(cache)
+        assert site.authorization is not None
+        assert written in Path("lightning_logs/version_0/config.yaml").read_text()
+
+    def test_a_variable_in_the_path_is_refused_since_the_cache_would_hold_it(self, site, monkeypatch):
+        monkeypatch.setenv("FOLDER", "s3cret")
+        source = site.url + "/${FOLDER}/b.jsonl"
+        assert "outside its login and its query" in refusal("fit", *RUN, "--data.stages.b.source", source)
 
     @pytest.mark.slow
     def test_compare_hands_them_to_its_runs(self, url, cache):

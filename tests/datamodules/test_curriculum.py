@@ -94,7 +94,9 @@ class TestReplay:
     def test_it_is_never_skipped_silently(self):
         with pytest.raises(LMDataError, match="Stage 'b': 'a', which it mixes in, has 40 training tokens"):
             curriculum(part("a", max_tokens=40), part("b", seq_len=64, replay_from=["a"], replay_ratio=0.1))
-        with pytest.raises(LMDataError, match=r"Stage 'b': .* no row for 'a'"):
+        with pytest.warns(
+            LMDataWarning, match="Stage 'b': 'a' gets a share of 0, .* too short to give it a row"
+        ):
             curriculum(part("a"), part("b", replay_from=["a"], replay_ratio=0.01, tokens_per_epoch=160))
 
 
@@ -182,7 +184,7 @@ class TestUnderATrainer:
 
     def test_one_loader_used_for_several_epochs_gets_a_warning(self, tmp_path):
         with pytest.warns(LMDataWarning, match="repeats the same batches"):
-            trainer(tmp_path, max_epochs=2).fit(Bigram(), ready(three_stages(tmp_path)).train_dataloader())
+            trainer(tmp_path, max_epochs=2).fit(Bigram(), ready(three_stages(tmp_path)).train_dataloader(0))
 
     def test_stages_with_no_epochs_are_only_validated_and_stages_with_no_split_are_left_out(self, tmp_path):
         data = three_stages(tmp_path, a={"epochs": 0}, b={"val_fraction": 0})

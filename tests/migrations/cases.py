@@ -17,7 +17,7 @@ from lm_datamodules import (
     TokenArraySource,
     TokenFileSource,
 )
-from tests.support.data import documents, ready
+from tests.support.data import documents
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "release1"
 
@@ -109,8 +109,8 @@ REPEATING = {
 }
 
 
-def curriculum(name, **shared):
-    return CurriculumDataModule(stages=(CURRICULA | REPEATING)[name](), tokenizer="bytes", seed=5, **shared)
+def curriculum(name):
+    return CurriculumDataModule(stages=(CURRICULA | REPEATING)[name](), tokenizer="bytes", seed=5)
 
 
 def digest(loader):
@@ -120,7 +120,6 @@ def digest(loader):
 
 
 def served(data):
-    ready(data)
     validation = data.val_dataloader()
     return {
         "keys": [

@@ -9,7 +9,7 @@ from lm_models import GPTModule
 from lm_datamodules import report
 from lm_datamodules.cli import main
 from tests.migrations import cases
-from tests.support.data import ready
+from tests.support.data import as_released, ready
 from tests.support.hub import hub_fixture  # noqa: F401
 from tests.support.training import Recorder, trainer
 
@@ -30,14 +30,14 @@ def test_every_kind_of_source_keeps_its_keys_and_batches(source, request):
     if source.startswith("hub"):
         cases.publish(request.getfixturevalue("hub"))
     for mode, expected in frozen("sources")[source].items():
-        assert cases.served(cases.lone(source, mode)) == expected, mode
+        assert cases.served(ready(cases.lone(source, mode))) == expected, mode
 
 
 @pytest.mark.parametrize("name", frozen("curricula"))
 def test_a_curriculum_keeps_its_batches(name):
     expected = frozen("curricula")[name]
-    assert cases.served(cases.curriculum(name, order_version=1)) == expected
-    assert (cases.served(cases.curriculum(name)) == expected) == (name not in cases.REPEATING)
+    assert cases.served(as_released(cases.curriculum(name), 1)) == expected
+    assert (cases.served(as_released(cases.curriculum(name), 2)) == expected) == (name not in cases.REPEATING)
 
 
 @pytest.mark.parametrize("name", frozen("runs"))

@@ -74,6 +74,15 @@ class TestStageSchedules:
         rates = fit({"warmup_steps": 3, "stage_schedules": {"b": {"warmup_fraction": 0.5}}})
         assert rates[5:12] == pytest.approx([n / 7 for n in range(1, 8)])
 
+    def test_a_decay_waits_for_the_warm_up_steps(self, fit):
+        rates = fit({"schedule": "wsd", "warmup_steps": 20, "final_lr_fraction": 0})
+        assert rates[19:] == pytest.approx([n / 8 for n in range(8, -1, -1)])
+
+    @pytest.mark.parametrize("schedule", ["wsd", "cosine"])
+    def test_a_run_of_one_step_gets_the_peak(self, fit, tmp_path, schedule):
+        lone = stage(source=str(tmp_path / "A.jsonl"))
+        assert fit({"schedule": schedule, "final_lr_fraction": 0}, lone, max_steps=1) == pytest.approx([1])
+
     def test_a_callback_keeps_the_groups_proportions(self, tmp_path, data):
         model = Bigram()
         schedule = LearningRateSchedule(stage_schedules={"c": {"learning_rate": 0.4}})
@@ -156,7 +165,7 @@ class TestNoStepsAtZero:
         assert fit({"schedule_steps": 12})[11:] == pytest.approx([0.1] * 17)
 
     @pytest.mark.parametrize("released", [False, True])
-    @pytest.mark.parametrize("step", [27, 28])
+    @pytest.mark.parametrize("step", [25, 27, 28])
     def test_in_a_finished_run_that_is_lengthened(self, fit, tmp_path, step, released):
         fit({"final_lr_fraction": 0}, max_steps=step)
         if released:
@@ -235,6 +244,10 @@ class TestCoolDown:
         fit({"stage_schedules": {"b": {}}}, {"a": PLATEAU, "b": PLATEAU}, val_check_interval=2)
         assert [each.kind for each in fit.data.history.decisions] == ["end_stage", "cool_down"]
 
+    def test_a_plateau_inside_the_warm_up_still_ends_at_the_floor(self, fit):
+        rates = fit({"warmup_steps": 40}, {"c": PLATEAU}, val_check_interval=2)
+        assert len(rates) == 30 and rates[-1] == pytest.approx(0.1)
+
     def test_a_constant_rate_needs_none(self, fit):
         assert len(fit({"final_lr_fraction": 1}, {"c": PLATEAU}, val_check_interval=2)) == 25
 
@@ -263,3 +276,11 @@ def test_a_run_that_the_trainer_stops_says_where(fit, caplog, steps, where):
     caplog.clear()
     fit()
     assert "stopped the run" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("model", "said"), [({"warmup_steps": 9}, "3 of 9, inside"), ({"schedule_steps": 20}, "3 of 20, after")]
+)
+def test_so_does_a_lone_stage_whose_schedule_needs_more_steps(fit, tmp_path, caplog, model, said):
+    fit(model, stage(source=str(tmp_path / "A.jsonl")), max_steps=3)
+    assert f"at step {said}" in caplog.text

@@ -5,9 +5,18 @@ from itertools import islice
 
 import pytest
 
-from lm_datamodules import Corpus, LMDataError, LMDataWarning, RandomTokenSource, plan
-from tests.support.data import ready
-from tests.support.numbered import corpus, curriculum, epochs, name_of, served, stage, targets
+from lm_datamodules import Corpus, LMDataWarning, RandomTokenSource, plan
+from tests.support.data import as_released, ready
+from tests.support.numbered import (
+    corpus,
+    curriculum,
+    epochs,
+    epochs_as_set_up,
+    name_of,
+    served,
+    stage,
+    targets,
+)
 
 TOKENS = 4097
 
@@ -53,8 +62,8 @@ def test_under_a_pass_nothing_repeats(case, shuffle):
 
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_the_first_order_repeats_and_the_plan_says_so(shuffle):
-    data = curriculum(*UNDER_A_PASS["growing lengths"](shuffle=shuffle), order_version=1)
-    seen = counts(served(data))
+    data = as_released(curriculum(*UNDER_A_PASS["growing lengths"](shuffle=shuffle)), 1)
+    seen = counts(row for epoch in epochs_as_set_up(data) for row in epoch)
     with pytest.warns(LMDataWarning, match="repeated before the rest has come once"):
         (planned,) = plan(data).corpora
     assert len(seen) < 0.75 * TOKENS
@@ -104,12 +113,6 @@ def test_a_draw_that_opens_two_passes_resumes_alike():
     assert targets(resumed) == targets(loader)
 
 
-def test_best_fit_rows_of_one_length_share_a_position():
-    packed = corpus("a", packing="best_fit")
-    halves = [stage(name, mix={"a": 1}, seq_len=48, tokens_per_epoch=960) for name in ("one", "two")]
-    assert set(counts(served(curriculum(*halves, corpora=[packed]))).values()) == {1}
-
-
 def test_sliding_windows_keep_their_own_position_and_the_plan_counts_their_repeats():
     data = curriculum(text(seq_len=16, stride=4, tokens_per_epoch=3200))
     seen = counts(served(data))
@@ -125,13 +128,13 @@ def test_one_source_with_other_data_settings_is_another_corpus_and_the_plan_says
 
 
 class TestBranching:
-    def branch(self, first_tokens, *later, **shared):
+    def branch(self, first_tokens, *later):
         """The stable stage is trained alone. `later` stages are added at its end."""
         stable = {"mix": {"a": 1}, "seq_len": 16, "tokens_per_epoch": first_tokens}
         corpora = [corpus("a", tokens=TOKENS)]
         loader = ready(curriculum(stage("stable", **stable), corpora=corpora)).train_dataloader(epoch=0)
         before = targets(loader)
-        data = ready(curriculum(stage("stable", **stable), *later, corpora=corpora, **shared))
+        data = ready(curriculum(stage("stable", **stable), *later, corpora=corpora))
         data.train_dataloader(epoch=0).load_state_dict(loader.state_dict())
         assert targets(data.train_dataloader(epoch=0)) == before
         return counts(
@@ -156,10 +159,6 @@ class TestBranching:
         with pytest.warns(LMDataWarning, match="Corpus 'a': its open pass .* declare the later `seq_len`"):
             seen = self.branch(3072, stage("long", mix={"a": 1}, seq_len=128, tokens_per_epoch=896))
         assert max(seen.values()) == 2
-
-    def test_another_order_version_is_refused(self):
-        with pytest.raises(LMDataError, match="`order_version` was 2 and is 1"):
-            self.branch(1024, stage("decay", mix={"a": 1}, tokens_per_epoch=100), order_version=1)
 
 
 def test_a_stage_resumes_that_mixes_in_a_later_one():

@@ -15,9 +15,9 @@ from lm_datamodules import (
     inspect,
     plan,
 )
-from tests.support.data import ready
-from tests.support.numbered import corpus, curriculum, epochs, name_of, served, stage
-from tests.support.timing import cpu_time
+from tests.support.data import as_released, ready
+from tests.support.numbered import corpus, curriculum, epochs, epochs_as_set_up, name_of, served, stage
+from tests.support.reading import lines_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*times over")
 
@@ -67,10 +67,20 @@ class TestASmallShare:
         with pytest.warns(LMDataWarning, match="too short to give it a row"):
             assert count(served(mixing(*(stage(f"s{n}", **settings) for n in range(10)))))["b"] == 6
 
-    def test_a_stage_with_a_source_keeps_its_rows_and_gives_both_figures(self):
-        data = mixing(stage("d", "d", mix={"b": 0.001}, tokens_per_epoch=6000, batch_size=100, epochs=20))
-        with pytest.warns(LMDataWarning, match="Stage 'd': 'b' gets a share of 0.00167, not the 0.001 asked"):
-            assert count(served(data))["b"] == 20
+    @pytest.mark.filterwarnings("error::lm_datamodules.LMDataWarning", "ignore:.*times over")
+    @pytest.mark.parametrize(("share", "rows"), [(0.014, 28), ([0.014, 0.014], 28), (0.004, 8)])
+    def test_so_it_does_in_a_stage_with_a_source(self, share, rows):
+        data = mixing(stage("d", "d", mix={"b": share}, tokens_per_epoch=1000, batch_size=100, epochs=20))
+        assert count(served(data)) == {"b": rows, "d": 2000 - rows}
+
+    def test_and_where_each_epoch_is_one_pass_over_the_stages_own_text(self):
+        by_epoch = list(map(count, epochs(mixing(stage("d", "d", mix={"b": 0.002}, epochs=20)))))
+        assert {rows["d"] for rows in by_epoch} == {200}
+        assert sum(rows["b"] for rows in by_epoch) == 8
+
+    def test_a_run_of_an_earlier_release_goes_on_rounding_each_epoch(self):
+        data = mixing(stage("d", "d", mix={"b": 0.014}, tokens_per_epoch=1000, batch_size=100, epochs=20))
+        assert [count(rows)["b"] for rows in epochs_as_set_up(as_released(data, 2))] == [1] * 20
 
 
 class TestCaps:
@@ -158,7 +168,7 @@ class TestWarmUp:
 
 
 @pytest.mark.slow
-def test_a_trillion_tokens_over_300_ramped_corpora_start_in_seconds():
+def test_a_trillion_tokens_over_300_ramped_corpora_start_without_a_step_for_each_row():
     corpora = [
         Corpus(name=f"c{n}", source=RandomTokenSource(tokens=20_000 + n, seed=n), val_fraction=0)
         for n in range(300)
@@ -167,22 +177,19 @@ def test_a_trillion_tokens_over_300_ramped_corpora_start_in_seconds():
     huge = stage("s", mix=mix, seq_len=2048, batch_size=8, tokens_per_epoch="1T")
     data = CurriculumDataModule(corpora=corpora, stages=[huge], tokenizer="bytes")
     data.prepare_data()
-    with cpu_time() as spent:
-        data.setup("fit")
-        assert next(iter(data.train_dataloader()))["input_ids"].shape == (8, 2048)
-    assert spent.seconds < 10
+    batches = []
+    lines = lines_run(lambda: (data.setup("fit"), batches.append(next(iter(data.train_dataloader())))))
+    assert lines < 10**12 // 2048 // 100 and batches[0]["input_ids"].shape == (8, 2048)
     assert data.total_steps == 10**12 // (8 * 2048)
 
 
 @pytest.mark.slow
-def test_planning_takes_time_in_proportion_to_the_stages():
-    def seconds(count):
+def test_planning_takes_work_in_proportion_to_the_stages():
+    def lines(count):
         replay = {"replay_ratio": 0.2, "tokens_per_epoch": 200, "val_fraction": 0.1}
         later = [stage(f"s{n}", "a", replay_from=[f"s{n - 1}"], **replay) for n in range(1, count)]
         data = curriculum(stage("s0", "a", val_fraction=0.1), *later)
-        with cpu_time() as spent:
-            plan(data)
-        return spent.seconds
+        return lines_run(lambda: plan(data))
 
-    seconds(2)  # Tokenizes.
-    assert seconds(500) < 30 * seconds(50)
+    lines(2)  # Tokenizes.
+    assert lines(500) < 15 * lines(50)

@@ -58,7 +58,10 @@ def targets(loader):
 
 
 def epochs(data):
-    ready(data)
+    return epochs_as_set_up(ready(data))
+
+
+def epochs_as_set_up(data):
     return [targets(data.train_dataloader(epoch=epoch)) for epoch in range(data.num_epochs)]
 
 

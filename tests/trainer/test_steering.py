@@ -4,6 +4,7 @@ import csv
 import json
 import logging
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -20,8 +21,8 @@ from lm_datamodules.sampling.budget import Signal, next_shares
 from tests.support import numbered
 from tests.support.data import letter_of, ready, stage
 from tests.support.numbered import corpus, curriculum, name_of
+from tests.support.reading import lines_run
 from tests.support.steering import Script, plain_steps
-from tests.support.timing import cpu_time
 from tests.support.training import Recorder, recipe, three_stages, tiny_gpt, trainer, write_corpora
 
 LONG = {"a": {"tokens_per_epoch": 480}, "b": {"tokens_per_epoch": 640}, "c": {"tokens_per_epoch": 800}}
@@ -246,19 +247,38 @@ class TestPlainLoops:
         loader = data.train_dataloader()
         batches = iter(loader)
 
-        def seconds():
-            with cpu_time() as spent:
-                # Counted, not kept: a list of them would set off the garbage collector.
-                assert sum(1 for _ in islice(batches, 20_000)) == 20_000 and loader.state_dict()
-            return spent.seconds
+        def lines():
+            return lines_run(lambda: (list(islice(batches, 20_000)), loader.state_dict()))
 
-        seconds()  # The first batches open the stores.
-        before = seconds()
+        lines()  # The first batches open the stores.
+        before = lines()
         for number in range(10_000):
             data.set_mix({"a": 1, "bb": 1 + number % 7})
             if number % 50 == 0:
                 next(batches)
-        assert seconds() < 2 * before + 0.1
+        assert lines() < 1.5 * before
+
+    def test_a_decision_and_its_resume_cost_little_more_in_a_stage_of_many_epochs(self):
+        def lines(epochs):
+            def data():
+                stage = numbered.stage("s", mix={"a": 1, "b": 1}, tokens_per_epoch=1000, epochs=epochs)
+                return ready(curriculum(stage, corpora=[numbered.corpus("a"), numbered.corpus("b")]))
+
+            def steer():
+                for number, _ in enumerate(islice(loader, 20)):
+                    steered.set_mix({"a": 1, "b": 2 + number})
+
+            steered = data()
+            loader = steered.train_dataloader(epoch=0)
+            unsteered = loader.state_dict()
+            deciding = lines_run(steer)
+            resumes = [
+                lines_run(partial(data().train_dataloader(epoch=0).load_state_dict, state))
+                for state in (unsteered, loader.state_dict())
+            ]
+            return np.array([deciding, resumes[1] - resumes[0]])
+
+        assert (lines(1000) < 3 * lines(10)).all()
 
 
 class TestRules:

@@ -26,6 +26,7 @@ from lm_datamodules.history import Validation
 from tests.support.data import ready, rows, stage
 from tests.support.ddp_job import RankRecorder, collect
 from tests.support.processes import free_port
+from tests.support.reading import lines_run
 from tests.support.training import three_stages, tiny_gpt, trainer, write_corpora
 
 
@@ -272,22 +273,19 @@ def test_float16_resumes_with_and_without_clipping(tmp_path, data, before, after
 
 
 def test_a_long_history_adds_little_to_a_validation_or_a_save(tmp_path, data):
-    def seconds(earlier):
-        class Timer(Callback):
+    def lines(earlier, steps):
+        class Earlier(Callback):
             def on_train_start(self, trainer, module):
                 scores = {name: {"loss": 1 / 3, "perplexity": 1 / 7, "bpb": 1 / 9} for name in "abc"}
                 trainer.datamodule.history.validations += [
                     Validation(step, 0, "a", False, scores) for step in range(-earlier, 0)
                 ]
 
-            def on_train_batch_start(self, *_):
-                starts.append(time.process_time())
+        saver = ModelCheckpoint(tmp_path / str(earlier), every_n_train_steps=1)
+        fitter = trainer(tmp_path, callbacks=[Earlier(), saver], val_check_interval=1, max_steps=steps)
+        return lines_run(lambda: fitter.fit(tiny_gpt(), three_stages(tmp_path)))
 
-        starts, saver = [], ModelCheckpoint(tmp_path / str(earlier), every_n_train_steps=1)
-        trainer(tmp_path, callbacks=[Timer(), saver], val_check_interval=1).fit(
-            tiny_gpt(), three_stages(tmp_path)
-        )
-        return torch.tensor(starts, dtype=torch.float64).diff().median().item()
-
-    assert seconds(10_000) < seconds(0) + 0.1
+    lines(0, 1)  # Imports, and tokenizes.
+    short, long = (lines(earlier, 4) - lines(earlier, 2) for earlier in (0, 10_000))
+    assert long < 2 * short
     trainer(tmp_path).validate(tiny_gpt(), data, ckpt_path=next((tmp_path / "10000").iterdir()))

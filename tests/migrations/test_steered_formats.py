@@ -1,4 +1,4 @@
-"""What format 3 wrote for a steered run: a checkpoint, a position and a history. None is recorded again."""
+"""A steered run's checkpoint, position and history, in formats 3 and 4. None is recorded again."""
 
 import hashlib
 import json
@@ -19,9 +19,15 @@ from tests.support.training import Recorder, trainer
 pytestmark = pytest.mark.filterwarnings("ignore::lm_datamodules.LMDataWarning")
 
 
-@pytest.fixture
-def data(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURE.parent, tmp_path / "fixtures") / "format3")
+REASONS = {
+    "format3": ("more of b", "a spike", "enough", "a ramp", "accept_changes"),
+    "format4": ("called by", "no gain"),
+}
+
+
+@pytest.fixture(params=REASONS)
+def data(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURE.parent, tmp_path / "fixtures") / request.param)
     return load_data(config_parser("test", ""), ["--config", "run.yaml"])[0]
 
 
@@ -30,8 +36,9 @@ def expected(key):
 
 
 def test_the_checkpoint_resumes_with_the_same_rows_rates_and_history(data, tmp_path):
-    recorder, model = Recorder(), GPTModule.load_from_checkpoint("step19.ckpt", weights_only=True)
-    trainer(tmp_path, callbacks=[recorder]).fit(model, data, ckpt_path="step19.ckpt", weights_only=True)
+    (path,) = Path().glob("*.ckpt")
+    recorder, model = Recorder(), GPTModule.load_from_checkpoint(path, weights_only=True)
+    trainer(tmp_path, callbacks=[recorder]).fit(model, data, ckpt_path=path, weights_only=True)
     assert hashlib.sha256(json.dumps(list(recorder.steps.values())).encode()).hexdigest() == expected("steps")
     assert list(recorder.rates.values()) == pytest.approx(expected("rates"))
     saved = History.from_dict(json.loads(Path("curriculum.json").read_text()))
@@ -41,10 +48,10 @@ def test_the_checkpoint_resumes_with_the_same_rows_rates_and_history(data, tmp_p
 def test_the_loader_position_brings_its_decisions_and_gives_the_same_batches(data):
     loader = ready(data).train_dataloader(epoch=0)
     loader.load_state_dict(expected("position"))
-    served = [digest(loader), *(digest(data.train_dataloader(epoch=epoch)) for epoch in (1, 2, 3))]
-    assert served == expected("after_position")
+    later = [data.train_dataloader(epoch=epoch) for epoch in range(1, data.num_epochs)]
+    assert list(map(digest, [loader, *later])) == expected("after_position")
 
 
 def test_the_history_gives_a_report_with_its_decisions(data):
     page = report(["curriculum.json"]).read_text()
-    assert all(reason in page for reason in ("more of b", "a spike", "enough", "a ramp", "accept_changes"))
+    assert all(reason in page for reason in REASONS[Path.cwd().name])
