@@ -20,7 +20,9 @@ def curriculum(epochs: int, cache: str) -> CurriculumDataModule:
         for seed, name in enumerate(_NAMES)
     ]
     mix = dict.fromkeys(_NAMES, 1.0)
-    stage = StageDataModule(name="all", mix=mix, epochs=epochs, tokens_per_epoch="4M", seq_len=64, batch_size=4)
+    stage = StageDataModule(
+        name="all", mix=mix, epochs=epochs, tokens_per_epoch="4M", seq_len=64, batch_size=4
+    )
     data = CurriculumDataModule(corpora=corpora, stages=[stage], tokenizer="bytes", cache_dir=cache)
     data.prepare_data()
     return data
@@ -47,7 +49,8 @@ def measure(epochs: int, decisions: int, cache: str) -> str:
     start = time.process_time()
     resumed.train_dataloader(epoch=0).load_state_dict(state)
     resume = time.process_time() - start
-    return f"setup {setup:.2f} s, a decision and its batch {1e3 * median(times):.1f} ms, resume {resume:.2f} s"
+    decision = 1e3 * median(times)
+    return f"setup {setup:.2f} s, a decision and its batch {decision:.1f} ms, resume {resume:.2f} s"
 
 
 def main() -> None:
