@@ -158,7 +158,7 @@ def test_memory_does_not_grow_with_the_training_text(tmp_path):
         data = stage(source=source, val_source=write_jsonl(tmp_path / "v.jsonl", HELD_OUT))
         tracemalloc.start()
         try:
-            assert find_leaks(data.opened)[0].documents == 3
+            assert find_leaks(data.state.plan)[0].documents == 3
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -52,7 +52,10 @@ def as_released(path):
     content = torch.load(path)
     del content[RATES_KEY]
     content["lm_datamodules"]["format"] = 3
-    content["lm_datamodules"]["identity"]["order"] = {"version": 2}
+    identity = content["lm_datamodules"]["identity"]
+    identity["order"] = {"version": 2}
+    for saved in identity["stages"].values():
+        saved.pop("rows", None)  # Format 3 rounded the shares otherwise.
     torch.save(content, path)
 
 

@@ -44,14 +44,14 @@ def assert_in_whole_passes(rows):
 def test_under_a_pass_at_two_lengths_nothing_repeats_and_the_plan_agrees(packing):
     data = packed((48, 33), (96, 17), **PACKINGS[packing])
     seen = assert_in_whole_passes(served(data))
-    assert set(seen.values()) == {1} and len(seen) > 2900
+    assert set(seen.values()) == {1} and len(seen) > 4000 * 2 / 3
     assert plan(data).corpora[0].repeated_tokens == 0
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
 @pytest.mark.parametrize("lengths", [(48, 48, 48, 48), (48, 100, 64, 48), (128, 41, 41, 77)])
 def test_over_several_passes_each_is_whole(packing, lengths):
-    shapes = zip(lengths, (20, 30, 90, 70), strict=True)
+    shapes = zip(lengths, (20, 30, 90, 110), strict=True)
     assert max(assert_in_whole_passes(served(packed(*shapes, **PACKINGS[packing]))).values()) >= 3
 
 

@@ -5,7 +5,7 @@ import json
 import logging
 from collections import Counter
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import pytest
@@ -258,7 +258,7 @@ class TestPlainLoops:
                 next(batches)
         assert lines() < 1.5 * before
 
-    def test_a_decision_and_its_resume_cost_little_more_in_a_stage_of_many_epochs(self):
+    def test_a_decision_costs_little_more_in_a_stage_of_many_epochs_and_adds_as_little_to_a_resume(self):
         def lines(epochs):
             def data():
                 stage = numbered.stage("s", mix={"a": 1, "b": 1}, tokens_per_epoch=1000, epochs=epochs)
@@ -270,11 +270,12 @@ class TestPlainLoops:
 
             steered = data()
             loader = steered.train_dataloader(epoch=0)
-            unsteered = loader.state_dict()
+            steered.set_mix({"a": 1, "b": 1})
+            after_one = loader.state_dict()
             deciding = lines_run(steer)
             resumes = [
                 lines_run(partial(data().train_dataloader(epoch=0).load_state_dict, state))
-                for state in (unsteered, loader.state_dict())
+                for state in (after_one, loader.state_dict())
             ]
             return np.array([deciding, resumes[1] - resumes[0]])
 
@@ -359,9 +360,7 @@ class TestVisible:
         write_corpora(tmp_path)
         with pytest.warns(LMDataWarning, match="max_passes"):
             data = ready(recipe(tmp_path, corpus_ids=True))
-        for batch in (
-            batch for loader in [data.train_dataloader(), *data.val_dataloader().values()] for batch in loader
-        ):
+        for batch in chain(data.train_dataloader(epoch=0), *data.val_dataloader().values()):
             names = [data.corpus_names[index] for index in batch["corpus_ids"].tolist()]
             for name, row in zip(names, batch["input_ids"].tolist(), strict=True):
                 assert {chr(token) for token in row if 65 <= token <= 90} <= {name.upper()}

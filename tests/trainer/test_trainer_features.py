@@ -127,12 +127,16 @@ class TestWeightAveraging:
         assert data.progress.step == steps
 
 
-def test_deepspeed_finds_the_batch_size(data):
-    source = SimpleNamespace(is_defined=lambda: True, dataloader=ready(data).train_dataloader)
-    fitter = SimpleNamespace(fit_loop=SimpleNamespace(_data_source=source))
-    # The strategy can't be built without DeepSpeed, but this method of it needs nothing else.
-    strategy = SimpleNamespace(lightning_module=SimpleNamespace(trainer=fitter))
-    assert DeepSpeedStrategy._auto_select_batch_size(strategy) == 2
+def test_deepspeed_finds_the_batch_size(tmp_path, data):
+    sizes = []
+
+    class Asks(Callback):
+        # The strategy can't be built without DeepSpeed, but this method of it needs nothing else.
+        def setup(self, trainer, module, stage):
+            sizes.append(DeepSpeedStrategy._auto_select_batch_size(SimpleNamespace(lightning_module=module)))
+
+    trainer(tmp_path, callbacks=[Asks()], max_steps=1).fit(tiny_gpt(), data)
+    assert sizes == [2]
 
 
 def test_predict_takes_our_loaders(tmp_path, data):
@@ -147,10 +151,9 @@ def test_predict_takes_our_loaders(tmp_path, data):
 
 
 def test_a_loader_can_be_rebuilt_from_its_parts(data):
-    ours = ready(data).train_dataloader()
-    assert rows(DataLoader(ours.dataset, None, sampler=ours.sampler, collate_fn=ours.collate_fn)) == rows(
-        ours
-    )
+    ours = ready(data).train_dataloader(epoch=0)
+    rebuilt = DataLoader(ours.dataset, None, sampler=ours.sampler, collate_fn=ours.collate_fn)
+    assert rows(rebuilt) == rows(ours)
 
 
 def test_a_failed_start_saves_nothing(tmp_path, data):
