@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, Self, get_args
 
 from lm_datamodules.errors import ConfigError, did_you_mean, list_some, naming, nearest
+from lm_datamodules.scorer import Scorer, check_order, order_name
 from lm_datamodules.values import (
     MOST_TOKENS,
     Share,
@@ -15,7 +16,6 @@ from lm_datamodules.values import (
     check_count,
     check_fraction,
     check_loss,
-    check_order,
     check_share,
     exact,
     is_number,
@@ -27,11 +27,13 @@ from lm_datamodules.values import (
 
 BatchFormat = Literal["dict", "tuple", "hf"]
 Packing = Literal["concat", "best_fit", "whole"]
+HoldoutPlace = Literal["spread", "tail"]
+Decontamination = Literal["exact", "near", False]
 
 _TOKEN_COUNTS = ("max_tokens", "val_tokens", "tokens_per_batch", "tokens_per_epoch", "warmup_tokens")
 _SIZES = ("val_seq_len", "val_batch_size", "batch_size", "stride", "warmup_seq_len")
 _COUNTS = (*_SIZES, "val_docs", "end_on_plateau")
-_FLAGS = ("shuffle", "descending", "drop_last", "add_bos", "add_eos", "position_ids")
+_FLAGS = ("dedup", "shuffle", "descending", "drop_last", "add_bos", "add_eos", "position_ids")
 
 MOST_EPOCHS = 100_000
 LONGEST_ROW = 2**24
@@ -56,13 +58,15 @@ class CorpusSettings(_Settings):
     has_source: bool = True
     max_tokens: int | None = None
     max_passes: float | None = None
+    dedup: bool = False
     packing: Packing = "concat"
     shuffle: bool = True
-    order_by: str | None = None
+    order_by: str | Scorer | None = None
     descending: bool = False
     order_bins: int = 10
     drop_last: bool = True
     val_fraction: float = 0.01
+    holdout: HoldoutPlace = "tail"
     val_docs: int | None = 1000
     val_tokens: int | None = 1_000_000
     val_seq_len: int | None = None
@@ -87,8 +91,13 @@ class CorpusSettings(_Settings):
     @property
     def ordering(self) -> dict[str, Any]:
         """The settings of its order by difficulty, if it has one."""
-        names = ("order_by", "descending", "order_bins") if self.order_by else ()
-        return {setting: getattr(self, setting) for setting in names}
+        if self.order_by is None:
+            return {}
+        return {
+            "order_by": order_name(self.order_by),
+            "descending": self.descending,
+            "order_bins": self.order_bins,
+        }
 
     def changed(self, settings: Iterable[str]) -> list[str]:
         """Those of `settings` that are not at their defaults."""
@@ -104,6 +113,7 @@ class CorpusSettings(_Settings):
             elif setting in _FLAGS:
                 check_choice(setting, value, (True, False))
         check_choice("packing", self.packing, get_args(Packing))
+        check_choice("holdout", self.holdout, get_args(HoldoutPlace))
         check_fraction("val_fraction", self.val_fraction)
         _check_row_length("val_seq_len", self.val_seq_len or 1)
         if self.max_passes is not None and not (is_number(self.max_passes) and self.max_passes > 0):
@@ -333,12 +343,17 @@ class SharedSettings(_Settings):
     corpus_ids: bool = False
     accept_changes: bool = False
     validate_first: bool = False
+    decontaminate: Decontamination = "exact"
+    max_unknown: float = 0.05
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed, least=0)
         check_count("num_workers", self.num_workers, least=0)
         check_choice("batch_format", self.batch_format, (*get_args(BatchFormat), None))
         check_choice("pin_memory", self.pin_memory, (True, False, None))
+        check_choice("decontaminate", self.decontaminate, get_args(Decontamination))
+        if not (is_number(self.max_unknown) and 0 <= self.max_unknown <= 1):
+            raise ConfigError(f"`max_unknown` must be a fraction from 0 to 1; got {self.max_unknown!r}.")
         for setting in ("corpus_ids", "accept_changes", "validate_first"):
             check_choice(setting, getattr(self, setting), (True, False))
         if self.corpus_ids and self.batch_format == "tuple":

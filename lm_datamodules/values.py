@@ -18,7 +18,6 @@ Share = float | list[float]
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _COUNT = re.compile(r"(\d+(?:_\d+)*(?:\.\d*)?(?:e\+?\d\d?)?) ?([kmbt]?)")
 MOST_TOKENS = 2**62  # Positions are int64.
-_MOST_BINS = 10_000
 
 
 def token_count(setting: str, value: object) -> int:
@@ -49,18 +48,6 @@ def as_written(value: float) -> Fraction:
 def check_loss(setting: str, value: object) -> None:
     if not (isinstance(value, Real) and is_number(value)) or value < 0:
         raise ConfigError(f"`{setting}` must be a loss of 0 or more, in nats; got {value!r}.")
-
-
-def check_order(order_by: object, bins: int) -> None:
-    check_count("order_bins", bins)
-    if bins > _MOST_BINS:
-        raise ConfigError(f"`order_bins` can be at most {_MOST_BINS:,}; got {bins:,}.")
-    is_known = isinstance(order_by, str) and re.fullmatch("length|compression|column:.+", order_by)
-    if order_by is not None and not is_known:
-        raise ConfigError(
-            "`order_by` must be 'length', 'compression' or 'column:NAME', as in 'column:level'; got "
-            f"{order_by!r}."
-        )
 
 
 def check_share(setting: str, share: Any, is_fraction: bool) -> None:

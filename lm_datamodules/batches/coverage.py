@@ -11,8 +11,8 @@ from lm_datamodules.documents import Remark
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.ragged import Ints, ranges
 from lm_datamodules.settings import CorpusSettings
+from lm_datamodules.store.checking import SAMPLED
 from lm_datamodules.store.manifest import MANIFEST
-from lm_datamodules.store.parts import SAMPLED
 from lm_datamodules.store.split import Split, SplitName
 from lm_datamodules.token_files.stream import TokenStream
 

@@ -22,6 +22,7 @@ from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.batches.position import Progress
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.batches.state import RunState
+from lm_datamodules.batches.unknown import check_unknown
 from lm_datamodules.datamodules.frozen import FrozenSettings
 from lm_datamodules.errors import ConfigError, LMDataError, LMDataWarning, naming
 from lm_datamodules.history import History
@@ -364,6 +365,7 @@ class BaseDataModule(FrozenSettings, LightningDataModule, ABC):
         opened = OpenCorpora(
             corpora, self.stage_settings(), self.shared, self.tokenizer, cache, self._endless
         )
+        check_unknown(opened)
         check_shared_rules(corpora)
         warn_of_trained_evaluation_files(corpora, opened.first_drawn_in)
         for problem in shortfalls(opened):

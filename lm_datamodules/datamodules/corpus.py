@@ -6,7 +6,8 @@ from typing import Literal
 
 from lm_datamodules.datamodules.frozen import FrozenSettings
 from lm_datamodules.errors import ConfigError, naming
-from lm_datamodules.settings import CorpusSettings, Packing
+from lm_datamodules.scorer import Scorer
+from lm_datamodules.settings import CorpusSettings, HoldoutPlace, Packing
 from lm_datamodules.sources.base import Source
 from lm_datamodules.sources.tokens import TokenSource
 from lm_datamodules.store.corpus import Declared, checked_sources
@@ -27,14 +28,18 @@ class Corpus(FrozenSettings):
         test_source: Test text, which is scored whole.
         max_tokens: Use exactly the source's first so many training tokens.
         max_passes: The most passes over it in the whole run. A stage that would exceed that takes less of it.
+        dedup: Train on only the first of equal documents.
         packing: `concat` cuts rows from the joined documents. `best_fit` splits none that fits in a row.
             `whole` is `best_fit` without the documents that are longer than a row.
         shuffle: Read it in a fresh order on every pass.
-        order_by: Read it from low scores to high: `length`, `compression` or `column:NAME`.
+        order_by: Read it from low scores to high: `length`, `compression`, `column:NAME` or a
+            scorer, such as `lm_models.LossScorer`.
         descending: Read it from high scores to low.
         order_bins: A pass goes through so many bins of equal tokens, and is shuffled within each.
         drop_last: Drop its last partial window. If false that is padded, with labels -100.
         val_fraction: The fraction of documents held out for validation. 0 holds out nothing.
+        holdout: Where a long document's held-out text comes from: stretches `spread` through it, or its
+            `tail`.
         val_docs: Validate on the first so many documents, or None for all. `auto` is 1,000, or all without
             a `source`.
         val_tokens: The most tokens in a validation pass, or None for all. `auto` is a million, or all
@@ -55,13 +60,15 @@ class Corpus(FrozenSettings):
         test_source: SourceLike | None = None,
         max_tokens: TokenCount | None = None,
         max_passes: float | None = None,
+        dedup: bool = False,
         packing: Packing = "concat",
         shuffle: bool = True,
-        order_by: str | None = None,
+        order_by: str | Scorer | None = None,
         descending: bool = False,
         order_bins: int = 10,
         drop_last: bool = True,
         val_fraction: float = 0.01,
+        holdout: HoldoutPlace = "tail",
         val_docs: int | Literal["auto"] | None = "auto",
         val_tokens: TokenCount | None = "auto",
         val_seq_len: int | None = None,

@@ -11,7 +11,14 @@ from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.datamodules.corpus import Corpus
 from lm_datamodules.datamodules.stage import StageDataModule
 from lm_datamodules.errors import ConfigError, LMDataWarning, naming_stage
-from lm_datamodules.settings import BatchFormat, CorpusSettings, SharedSettings, StageSettings, check_stages
+from lm_datamodules.settings import (
+    BatchFormat,
+    CorpusSettings,
+    Decontamination,
+    SharedSettings,
+    StageSettings,
+    check_stages,
+)
 from lm_datamodules.store.corpus import Declared
 
 
@@ -33,6 +40,9 @@ class CurriculumDataModule(BaseDataModule):
         corpus_ids: Add each row's index in `corpus_names` to the batch.
         accept_changes: On a resume, take the begun stage's new shares, `tokens_per_epoch` or `epochs`.
         validate_first: Validate before the first step, as a baseline for forgetting.
+        decontaminate: `exact` leaves out of training every document that equals a validation or test
+            document. `near` also leaves out edited copies and quoted passages. False leaves all in.
+        max_unknown: Refuse a corpus of whose text the tokenizer loses more than this fraction.
     """
 
     def __init__(
@@ -51,6 +61,8 @@ class CurriculumDataModule(BaseDataModule):
         corpus_ids: bool = False,
         accept_changes: bool = False,
         validate_first: bool = False,
+        decontaminate: Decontamination = "exact",
+        max_unknown: float = 0.05,
     ) -> None:
         arguments = dict(locals())
         super().__init__(SharedSettings.from_arguments(arguments))

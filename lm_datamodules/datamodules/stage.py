@@ -8,7 +8,16 @@ from lm_datamodules.batches.loader import Loader
 from lm_datamodules.datamodules.base import BaseDataModule
 from lm_datamodules.datamodules.corpus import SourceLike
 from lm_datamodules.errors import ConfigError, naming_stage
-from lm_datamodules.settings import BatchFormat, Packing, SharedSettings, StageSettings, check_stages
+from lm_datamodules.scorer import Scorer
+from lm_datamodules.settings import (
+    BatchFormat,
+    Decontamination,
+    HoldoutPlace,
+    Packing,
+    SharedSettings,
+    StageSettings,
+    check_stages,
+)
 from lm_datamodules.store.corpus import Declared, checked_sources
 from lm_datamodules.values import Share, TokenCount
 
@@ -32,6 +41,7 @@ class StageDataModule(BaseDataModule):
             stage is only validated, or mixed into others.
         max_tokens: Use exactly the source's first so many training tokens.
         max_passes: The most passes over the source in the whole run, by this stage and by others.
+        dedup: Train on only the first of equal documents.
         tokens_per_epoch: An epoch's length, mixed-in rows included. Unset, it is one pass over the stage's
             own windows, plus what is mixed in.
         stride: The distance between the stage's own training windows. Unset, it is `seq_len`.
@@ -39,7 +49,8 @@ class StageDataModule(BaseDataModule):
             `whole` is `best_fit` without the documents that are longer than a row.
         position_ids: Add positions that restart at each document to the batch.
         shuffle: Shuffle the stage's windows anew on every pass.
-        order_by: Read the source from low scores to high: `length`, `compression` or `column:NAME`.
+        order_by: Read the source from low scores to high: `length`, `compression`, `column:NAME` or a
+            scorer, such as `lm_models.LossScorer`.
         descending: Read it from high scores to low.
         order_bins: A pass goes through so many bins of equal tokens, and is shuffled within each.
         drop_last: Drop the last partial window and step. If false they are padded, with labels -100.
@@ -57,6 +68,8 @@ class StageDataModule(BaseDataModule):
         end_on_plateau: End the stage after so many validations in a row without a gain.
         plateau_delta: The least fall in loss that counts as a gain.
         val_fraction: The fraction of documents held out for validation. 0 holds out nothing.
+        holdout: Where a long document's held-out text comes from: stretches `spread` through it, or its
+            `tail`.
         val_docs: Validate on the first so many held-out documents. None takes all, as do ready-made tokens.
         val_tokens: The most tokens in a validation pass, spread evenly over the set. None takes all.
         val_seq_len: Tokens per row in validation and test. Unset, the last of `seq_len`.
@@ -75,6 +88,9 @@ class StageDataModule(BaseDataModule):
         corpus_ids: Add each row's index in `corpus_names` to the batch.
         accept_changes: On a resume, take the begun stage's new shares, `tokens_per_epoch` or `epochs`.
         validate_first: Validate before the first step, as a baseline for forgetting.
+        decontaminate: `exact` leaves out of training every document that equals a validation or test
+            document. `near` also leaves out edited copies and quoted passages. False leaves all in.
+        max_unknown: Refuse a corpus of whose text the tokenizer loses more than this fraction.
     """
 
     def __init__(
@@ -90,12 +106,13 @@ class StageDataModule(BaseDataModule):
         epochs: int | None = None,
         max_tokens: TokenCount | None = None,
         max_passes: float | None = None,
+        dedup: bool = False,
         tokens_per_epoch: TokenCount | None = None,
         stride: int | None = None,
         packing: Packing = "concat",
         position_ids: bool = False,
         shuffle: bool = True,
-        order_by: str | None = None,
+        order_by: str | Scorer | None = None,
         descending: bool = False,
         order_bins: int = 10,
         drop_last: bool = True,
@@ -109,6 +126,7 @@ class StageDataModule(BaseDataModule):
         end_on_plateau: int | None = None,
         plateau_delta: float = 0.0,
         val_fraction: float = 0.01,
+        holdout: HoldoutPlace = "tail",
         val_docs: int | None = 1000,
         val_tokens: TokenCount | None = 1_000_000,
         val_seq_len: int | None = None,
@@ -126,6 +144,8 @@ class StageDataModule(BaseDataModule):
         corpus_ids: bool = False,
         accept_changes: bool = False,
         validate_first: bool = False,
+        decontaminate: Decontamination = "exact",
+        max_unknown: float = 0.05,
     ) -> None:
         arguments = {**locals(), "has_source": source is not None}
         super().__init__(SharedSettings.from_arguments(arguments))

@@ -19,9 +19,10 @@ from lm_datamodules.documents import ArrayFile, Chat, PieceReader, Remark, Skipp
 from lm_datamodules.errors import BadRecordError, FormatError, printable
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.sources.base import Source
+from lm_datamodules.store.checking import checked_documents
 from lm_datamodules.store.folders import Folder
 from lm_datamodules.store.manifest import READER_VERSION, Manifest, load_manifest
-from lm_datamodules.store.parts import Holdout, Part, checked_documents, decide_holdout, route
+from lm_datamodules.store.parts import Holdout, Part, decide_holdout, route
 from lm_datamodules.store.piece import Encoder
 from lm_datamodules.store.shard import SHARD_SUFFIX, Shard, read_footer
 
@@ -48,7 +49,7 @@ class StoreChecker:
 
     source: Source
     encoder: Encoder
-    val_fraction: float
+    holdout: Holdout
     memo: Memo
 
     def fault_in(self, folders: dict[str, Folder], keys: list[str]) -> str | None:
@@ -135,9 +136,9 @@ class StoreChecker:
     def _compare(self, shards: "list[_StoredShard]", manifest: Manifest | None) -> None:
         readers = self.source.readers()
         skips = self.source.on_error == "skip"
-        holdout: Holdout | None = Holdout(**manifest.holdout) if manifest else Holdout(self.val_fraction)
-        if manifest is None and self.val_fraction:
-            holdout = decide_holdout(readers, self.encoder.tokenizer, skips, self.val_fraction)
+        holdout: Holdout | None = Holdout(**manifest.holdout) if manifest else self.holdout
+        if manifest is None and self.holdout.fraction:
+            holdout = decide_holdout(readers, self.encoder.tokenizer, skips, self.holdout)
         if holdout is None or any(stored.shard.pieces != len(readers) for stored in shards):
             raise _Difference("its source now gives other documents")
         pieces: dict[int, list[_StoredShard]] = defaultdict(list)

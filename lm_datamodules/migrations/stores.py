@@ -50,7 +50,7 @@ class StoreMigration:
         self._source = source
         self._spec = spec
         self._usual = usual
-        self._checker = StoreChecker(source, encoder, spec.val_fraction, Memo(spec.cache.local / "inputs"))
+        self._checker = StoreChecker(source, encoder, spec.holdout, Memo(spec.cache.local / "inputs"))
 
     def stores_to_open(self) -> StoreChoice:
         return self._choose([self._spec.cache.mirror])

@@ -60,7 +60,7 @@ def is_ready(folder: Folder, need: Need) -> bool:
 def build(
     source: Source,
     encoder: Encoder,
-    val_fraction: float,
+    wanted: Holdout,
     targets: dict[str, Target],
     stores: Folder,
     executor: Executor | None,
@@ -88,9 +88,9 @@ def build(
         readers = source.readers()
         skip_errors = source.on_error == "skip"
         known = next(filter(None, map(load_manifest, folders.values())), None)
-        holdout: Holdout | None = Holdout(**known.holdout) if known else Holdout(val_fraction)
-        if not known and val_fraction:
-            question = (readers, encoder.tokenizer, skip_errors, val_fraction)
+        holdout: Holdout | None = Holdout(**known.holdout) if known else wanted
+        if not known and wanted.fraction:
+            question = (readers, encoder.tokenizer, skip_errors, wanted)
             holdout = (
                 executor.submit(decide_holdout, *question).result() if executor else decide_holdout(*question)
             )

@@ -70,6 +70,10 @@ class Manifest:
         return sum(shard.documents for shard in self.shards)
 
     @property
+    def has_chats(self) -> bool:
+        return any(shard.masked for shard in self.shards)
+
+    @property
     def skipped(self) -> Counter[str]:
         counts = self._counts().items()
         return Counter(

@@ -1,30 +1,34 @@
-"""Check each document, give it to the training or the validation side, and cut long ones into parts.
+"""Give each document to the training or the validation side, and cut long ones into parts.
 
 Everything here follows from a document's text alone. The constants decide stored tokens, so they are part
 of the store's format.
+
+    short document   goes to one side, by its hash
+    long, `spread`   t t t v t t t t t t v t t t      the t's are one document, and so is each v
+    long, `tail`     t t t t t t t t t t t t v v
 """
 
 import math
 import re
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-import orjson
 import xxhash
 
-from lm_datamodules.documents import Chat, Document, LongText, PieceReader, Remark, Skipped
-from lm_datamodules.errors import BadRecordError, SourceError, printable
-from lm_datamodules.sources.formats.streams import count_newlines
-from lm_datamodules.tokenization import Tokenizer, UnencodableText
+from lm_datamodules.documents import Chat, LongText, PieceReader, Skipped
+from lm_datamodules.errors import SourceError
+from lm_datamodules.store.checking import LONG_DOCUMENT, Checked, Entry, checked_documents
+from lm_datamodules.tokenization import Tokenizer
 from lm_datamodules.values import exact
 
-LONG_DOCUMENT = 65_536
 TRAIN, VAL = "train", "val"
-# A remark on each of a piece's first documents, followed by the first special token that it spells, if any.
-SAMPLED = Remark.MILD + "sampled "
-_SAMPLED_DOCUMENTS = 100
+
+# A long document has about this many held-out stretches, within these lengths in characters.
+_STRETCHES = 8
+_SHORTEST_STRETCH = 512
+_LONGEST_STRETCH = 2**15
+_LONGEST_WORD = 64  # How far a stretch's border moves on, to stand between words.
 
 # Where tokenizers start a new word anyway, best first: at a lone space; between a word and a line's end or
 # common punctuation; after any word. The last may part a letter from its accent, which is no word character.
@@ -34,84 +38,32 @@ _CUT_PLACES = (
     re.compile(r"(?<=[^\W_])[^\w']"),
 )
 
-
-class Entry(NamedTuple):
-    """A document's row in the index."""
-
-    hash: int
-    size: int
-    origin: str
-    line: int
-
-
 # Its content, whether it opens a document, and the document's entry if it closes one.
 Part = tuple[str | Chat, bool, Entry | None]
-# A checked document: its content, its length in characters (0 for a chat, which is never cut), its entry.
-Checked = tuple[str | LongText | Chat, int, Entry]
 
 
 @dataclass(frozen=True)
 class Holdout:
-    """The rule for one source. A tiny source holds out the text with hash `lowest`, or only its `tail`."""
+    """The rule for one source. Two sources under one rule put any text on the same side.
+
+    Attributes:
+        lowest: A source that is too small for `fraction` holds out the text with this hash.
+        tail: Or it has that one text only, which is then cut as a long one is.
+        spread: A long document gives stretches from all through it, and not its end. Its parts on both sides
+            keep the hash of the whole, so that a copy of it is recognised under another rule.
+    """
 
     fraction: float
     lowest: int | None = None
     tail: bool = False
-
-
-def checked_documents(
-    reader: PieceReader, tokenizer: Tokenizer, skip_errors: bool
-) -> Generator[Checked | Skipped]:
-    """A piece's documents, checked and hashed. A document's remarks come just before it."""
-    documents = reader()
-    remarks: list[Remark] = []
-    control_tokens = _ControlTokens(tokenizer)
-    try:
-        for document in documents:
-            if isinstance(document, Skipped):
-                if isinstance(document, Remark):
-                    remarks.append(document)
-                else:
-                    yield document
-                continue
-            try:
-                checked = _check(document, tokenizer, remarks)
-            except BadRecordError as error:
-                if not skip_errors:
-                    raise
-                yield Skipped(error.reason)
-            else:
-                if control_tokens.left:
-                    remarks += control_tokens.look_at(checked[0])
-                if remarks:
-                    yield from remarks
-                yield checked
-            remarks.clear()
-    finally:
-        if isinstance(documents, Generator):
-            documents.close()  # Now, not at exit, where a half-read download can abort the interpreter.
-
-
-class _ControlTokens:
-    """Looks for text that is already rendered among a piece's first documents."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.left = 0 if tokenizer.parses_special_tokens else _SAMPLED_DOCUMENTS
-
-    def look_at(self, content: str | LongText | Chat) -> list[Remark]:
-        self.left -= 1
-        if isinstance(content, Chat) and content.plain:
-            content = "".join(content.texts())
-        token = self._tokenizer.control_token_in(content) if isinstance(content, str) else None
-        return [Remark(SAMPLED + printable(token or ""))]
+    spread: bool = False
 
 
 def decide_holdout(
-    readers: Iterable[PieceReader], tokenizer: Tokenizer, skip_errors: bool, fraction: float
+    readers: Iterable[PieceReader], tokenizer: Tokenizer, skip_errors: bool, wanted: Holdout
 ) -> Holdout | None:
     """Read until both sides have a document, or fall back as for a tiny source. None if there is no text."""
-    threshold = _threshold(fraction)
+    threshold = _threshold(wanted.fraction)
     sides = set()
     lowest: Checked | None = None
     distinct = False
@@ -123,7 +75,7 @@ def decide_holdout(
                 _, length, entry = checked
                 sides.add(entry.hash < threshold)
                 if len(sides) == 2 or length > LONG_DOCUMENT:
-                    return Holdout(fraction)
+                    return wanted
                 distinct |= lowest is not None and entry.hash != lowest[2].hash
                 if lowest is None or entry.hash < lowest[2].hash:
                     lowest = checked
@@ -134,7 +86,7 @@ def decide_holdout(
             f"{lowest[2].origin} holds one document, which can't be split for validation. "
             "Add documents, name a `val_source`, or set `val_fraction` to 0."
         )
-    return Holdout(fraction, lowest[2].hash, tail=not distinct)
+    return replace(wanted, lowest=lowest[2].hash, tail=not distinct)
 
 
 def route(
@@ -157,74 +109,17 @@ def route(
             continue
         head = max(1, length - math.ceil(length * exact(holdout.fraction)))
         text = _Text(content.blocks() if isinstance(content, LongText) else iter([content]))
-        for part in _cut(text, head, entry, tokenizer):
+        if holdout.spread:
+            yield from _spread(text, length, length - head, entry, tokenizer)
+            continue
+        for part in _as_document(_cut(text, head, tokenizer), entry):
             yield TRAIN, part
-        for part in _cut(text, length - text.taken, entry, tokenizer):
+        for part in _as_document(_cut(text, length - text.taken, tokenizer), entry):
             yield VAL, part
 
 
 def _threshold(fraction: float) -> int:
     return int(exact(fraction) * 2**64)
-
-
-def _check(document: Document, tokenizer: Tokenizer, remarks: list[Remark]) -> Checked:
-    content, origin, line = document
-    if isinstance(content, str):
-        data = _utf8(content, tokenizer, origin, line)
-        return content, len(content), Entry(xxhash.xxh3_64_intdigest(data), len(data), origin, line)
-    if isinstance(content, Chat):
-        size = len(_utf8("".join(content.texts()), tokenizer, origin, line))
-        labels = [message.role for message in content.messages]
-        labels += [label or "" for details in content.details for label in (details.name, details.call_id)]
-        labels += [call.id or "" for details in content.details for call in details.calls]
-        _utf8("".join(labels), None, origin, line)
-        try:
-            remarks += tokenizer.check_chat(content)
-        except BadRecordError as error:
-            raise _located(error, error.reason, origin, line) from None
-        return content, 0, Entry(xxhash.xxh3_64_intdigest(_hashed(content)), size, origin, line)
-    running = xxhash.xxh3_64()
-    length = 0
-    size = 0
-    block_line = line
-    short = ""
-    for block in content.blocks():
-        data = _utf8(block, tokenizer, origin, block_line)
-        running.update(data)
-        length = length + len(block)
-        size = size + len(data)
-        block_line = block_line + count_newlines(data)
-        short = short + block if length <= LONG_DOCUMENT else ""
-    return short or content, length, Entry(running.intdigest(), size, origin, line)
-
-
-def _hashed(chat: Chat) -> bytes:
-    """Without the reasoning, so that including it moves no chat to the other side."""
-    if chat.plain:
-        return "".join(chat.texts()).encode()
-    return orjson.dumps(
-        [[*message[:2], *(call[:2] for call in details.calls)] for message, details in chat.turns()]
-    )
-
-
-def _utf8(text: str, tokenizer: Tokenizer | None, origin: str, line: int) -> bytes:
-    try:
-        data = text.encode()
-        if tokenizer is not None:
-            tokenizer.check(text)
-    except UnicodeEncodeError as error:
-        cause = f"the text has a lone surrogate, U+{ord(text[error.start]):04X}, which is not a character."
-        raise _located(cause, "lone surrogate", origin, line, text.count("\n", 0, error.start)) from None
-    except UnencodableText as error:
-        raise _located(error, error.reason, origin, line, text.count("\n", 0, error.offset)) from None
-    return data
-
-
-def _located(cause: object, reason: str, origin: str, line: int, lines_in: int = 0) -> BadRecordError:
-    # A record's newlines are not always its file's: in JSON they are escapes on one line.
-    within = f" (line {lines_in + 1:,} of the text that starts there)" if lines_in else ""
-    remedy = "Fix the record, or set the source's `on_error` to 'skip'."
-    return BadRecordError(f"{origin}, line {line}{within}: {cause} {remedy}", reason)
 
 
 class _Text:
@@ -259,30 +154,77 @@ class _Text:
         return "".join(taken)
 
 
-def _cut(source: _Text, count: int, whole: Entry, tokenizer: Tokenizer) -> Iterator[Part]:
-    """The next `count` characters as a document of their own, in parts. No parsed special token is cut."""
-    longest = max(map(len, tokenizer.special_tokens), default=0) * tokenizer.parses_special_tokens
+def _spread(
+    text: _Text, length: int, held_out: int, whole: Entry, tokenizer: Tokenizer
+) -> Iterator[tuple[str, Part]]:
+    """A stretch from the middle of each of some equal sections is held out."""
+    count = min(max(2, held_out // _SHORTEST_STRETCH), max(_STRETCHES, held_out // _LONGEST_STRETCH + 1))
+    count = min(count, held_out)
+    trained = length - held_out
+    slack = min(_LONGEST_WORD, min(held_out, trained) // (4 * count))
+    waiting = None  # The last training part, which takes the entry.
+    opens = True
+    size = 0
+    for number in range(count + 1):
+        before = held_out * number // count
+        start = min(length, max(1, trained * (2 * number + 1) // (2 * count)) + before)
+        for part in _cut(text, start - text.taken, tokenizer, slack):
+            if waiting is not None:
+                yield TRAIN, (waiting, opens, None)
+                opens = False
+            waiting = part
+            size += len(part.encode())
+        wanted = min(held_out * (number + 1) // count - before, length - text.taken)
+        stretch = "".join(_cut(text, wanted, tokenizer, slack))
+        if stretch:
+            yield VAL, (stretch, True, whole._replace(size=len(stretch.encode())))
+    assert waiting is not None
+    yield TRAIN, (waiting, opens, whole._replace(size=size))
+
+
+def _as_document(parts: Iterator[str], whole: Entry) -> Iterator[Part]:
+    """With a hash and a size of its own."""
     running = xxhash.xxh3_64()
     size = 0
-    first = True
+    opens = True
+    part = next(parts, None)
+    while part is not None:
+        data = part.encode()
+        running.update(data)
+        size += len(data)
+        following = next(parts, None)
+        yield part, opens, whole._replace(hash=running.intdigest(), size=size) if following is None else None
+        part = following
+        opens = False
+
+
+def _cut(source: _Text, count: int, tokenizer: Tokenizer, slack: int = 0) -> Iterator[str]:
+    """The next `count` characters in parts, and up to `slack` more to end a word.
+
+    No parsed special token is cut.
+    """
+    longest = max(map(len, tokenizer.special_tokens), default=0) * tokenizer.parses_special_tokens
     text = ""
-    while count or text:
+    while count > 0 or text:
         more = min(count, LONG_DOCUMENT + 1 - len(text))
         text = text + source.take(more)
         count = count - more
+        if slack and more and not count:
+            text = text + source.take(_to_next_word(text[-1] + source.peek(slack)))
         place = _cut_place(text) if len(text) > LONG_DOCUMENT else len(text)
         if longest:
             place = tokenizer.after_special_token(text + source.peek(longest), place)
             more = max(place - len(text), 0)
             text = text + source.take(more)
             count = max(count - more, 0)
-        part = text[:place]
+        yield text[:place]
         text = text[place:]
-        data = part.encode()
-        running.update(data)
-        size += len(data)
-        yield part, first, None if count or text else whole._replace(hash=running.intdigest(), size=size)
-        first = False
+
+
+def _to_next_word(text: str) -> int:
+    """How many characters after the first one come before a place to cut, or 0 if there is none."""
+    matches = (pattern.search(text, 1) for pattern in _CUT_PLACES)
+    return next((match.start() - 1 for match in matches if match), 0)
 
 
 def _cut_place(text: str) -> int:

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from lm_datamodules.documents import Chat, PieceReader, Remark, Skipped
 from lm_datamodules.errors import SourceError
+from lm_datamodules.store.checking import checked_documents
 from lm_datamodules.store.folders import Folder
 from lm_datamodules.store.manifest import Need, chain
-from lm_datamodules.store.parts import Holdout, Part, checked_documents, route
+from lm_datamodules.store.parts import Holdout, Part, route
 from lm_datamodules.store.shard import COLUMNS, Encoded, Shard, ShardFile
 from lm_datamodules.tokenization import Tokenizer
 

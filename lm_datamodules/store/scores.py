@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from lm_datamodules.ragged import Floats, Ints
 from lm_datamodules.sampling.bins import Scored
+from lm_datamodules.scorer import Scorer, order_name
 from lm_datamodules.store.build import progress_bar
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.store.row_file import Table
@@ -28,10 +29,10 @@ class Scores(Table):
 
     noun = "table of scores"
 
-    def __init__(self, split: Split, order_by: str, cache: Cache) -> None:
+    def __init__(self, split: Split, order_by: str | Scorer, cache: Cache) -> None:
         # The text that is compressed depends on the tokenizer, which ready-made tokens don't name.
-        super().__init__(split.table_path(cache, "scores", order_by, split.tokenizer.fingerprint))
-        self._order_by = order_by
+        super().__init__(split.table_path(cache, "scores", order_name(order_by), split.tokenizer.fingerprint))
+        self._order_by = order_name(order_by)
 
     def build(self, split: Split, read_column: ReadColumn, label: str) -> None:
         self._write(self._groups(split, read_column, label))

@@ -16,6 +16,7 @@ from lm_datamodules.ragged import Ints
 from lm_datamodules.settings import CorpusSettings
 from lm_datamodules.sources.base import BaseSource
 from lm_datamodules.store.folders import Cache
+from lm_datamodules.store.parts import Holdout
 from lm_datamodules.store.reader import Store
 from lm_datamodules.store.row_file import ROWS_SUFFIX
 from lm_datamodules.token_files.stream import TokenStream
@@ -100,6 +101,12 @@ class SplitSpec:
     tokenizer: Tokenizer
     cache: Cache
     checkpoint_stores: frozenset[str] = frozenset()
+
+    @property
+    def holdout(self) -> Holdout:
+        return Holdout(
+            self.val_fraction, spread=bool(self.val_fraction) and self.settings.holdout == "spread"
+        )
 
 
 class SplitBuilder(Protocol):

@@ -15,9 +15,10 @@ from lm_datamodules.migrations.stores import StoreMigration
 from lm_datamodules.sources.base import Source, parses_special_tokens, qualified_name, with_scores
 from lm_datamodules.sources.records import Score
 from lm_datamodules.store.build import Target, build, is_ready
+from lm_datamodules.store.checking import SAMPLED, checked_documents
 from lm_datamodules.store.folders import RemoteFolder
 from lm_datamodules.store.manifest import READER_VERSION, Manifest, Need, load_manifest
-from lm_datamodules.store.parts import SAMPLED, TRAIN, VAL, Holdout, checked_documents, decide_holdout, route
+from lm_datamodules.store.parts import TRAIN, VAL, Holdout, decide_holdout, route
 from lm_datamodules.store.piece import Encoder
 from lm_datamodules.store.reader import Store, fetch
 from lm_datamodules.store.split import Split, SplitBuilder, SplitName, SplitSpec
@@ -38,7 +39,7 @@ class TextSplitBuilder:
         encoder = self._encoder(spec)
         label = spec.settings.name if spec.split == "train" else f"{spec.settings.name} ({spec.split})"
         with StoreMigration(self.source, encoder, spec, self._targets(spec)).stores_to_build() as targets:
-            build(self.source, encoder, spec.val_fraction, targets, cache.stores, executor, label)
+            build(self.source, encoder, spec.holdout, targets, cache.stores, executor, label)
             for target in targets.values():
                 folder = cache.stores / target.key
                 mirror = cache.mirror / target.key
@@ -67,7 +68,7 @@ class TextSplitBuilder:
         skip_errors = source.on_error == "skip"
         holdout: Holdout | None = Holdout(0)
         if spec.val_fraction:
-            holdout = decide_holdout(readers, spec.tokenizer, skip_errors, spec.val_fraction)
+            holdout = decide_holdout(readers, spec.tokenizer, skip_errors, spec.holdout)
         if holdout is None:
             raise SourceError(f"{source.describe()} gave no document. {source.explain_empty()}")
         left = 4 * (spec.settings.max_tokens or math.inf)
@@ -154,6 +155,8 @@ class TextSplitBuilder:
 
         if not spec.val_fraction:
             return {TRAIN: target(spec.split)}
+        if spec.holdout.spread:
+            recipe["holdout"] = "spread"
         return {
             TRAIN: target("train", val_fraction=spec.val_fraction, side=TRAIN),
             VAL: target("val", val_fraction=spec.val_fraction, side=VAL),
@@ -178,9 +181,7 @@ class TextSplitBuilder:
                 note = text.removeprefix(Remark.MILD)
                 logger.info("%s: in %s record(s) of %s, %s", label, f"{count:,}", source.describe(), note)
         if manifest.holdout["lowest"] is not None:
-            held_out = (
-                "the end of its one text" if manifest.holdout["tail"] else "one text and its duplicates"
-            )
+            held_out = "part of its one text" if manifest.holdout["tail"] else "one text and its duplicates"
             logger.warning(
                 "%s: %s is too small for `val_fraction` to split, so %s is held out",
                 *(label, source.describe(), held_out),

@@ -3,7 +3,7 @@ import xxhash
 
 from lm_datamodules.errors import ConfigError, SourceError
 from lm_datamodules.sources import FileSource, IterableSource
-from lm_datamodules.store.parts import LONG_DOCUMENT
+from lm_datamodules.store.checking import LONG_DOCUMENT
 from lm_datamodules.store.sharing import check_shared_rules, check_tiny_holdouts
 from tests.store.helpers import build, contents, corpus, expected, ids, is_held_out
 from tests.support import data

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from lm_datamodules.batches.corpora import OpenCorpora
 from lm_datamodules.ragged import ranges
+from lm_datamodules.store.checking import LONG_DOCUMENT
 from lm_datamodules.store.folders import LocalFolder
-from lm_datamodules.store.parts import LONG_DOCUMENT, VAL, Holdout
+from lm_datamodules.store.parts import VAL, Holdout
 from lm_datamodules.store.reader import Store
 from lm_datamodules.store.split import Split, SplitName
 
