@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from copy import copy
+from copy import copy, deepcopy
 from fractions import Fraction
 from functools import partial
 from inspect import isfunction
@@ -15,6 +15,7 @@ from lm_datamodules.errors import ConfigError
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.sources.columns import checked_names
 from lm_datamodules.sources.filters import Filters, Operand, checked_filters
+from lm_datamodules.sources.hashing import Hasher
 from lm_datamodules.sources.layouts import RecordSettings
 from lm_datamodules.sources.records import (
     CappedReader,
@@ -25,6 +26,7 @@ from lm_datamodules.sources.records import (
     iterating,
     survey,
 )
+from lm_datamodules.sources.transform import Transform, TransformLike
 
 # While a subclass's `read` runs under on_error="skip": the broken records that `super().read` skipped.
 skipped_records: ContextVar[list[Record] | None] = ContextVar("skipped_records", default=None)
@@ -68,9 +70,14 @@ class Source(BaseSource):
             else a prompt and its answer under their usual names. Dots reach nested fields.
         prompt_columns: The columns that make up the user's turn, joined by blank lines.
         answer_column: The column that holds the answer to them.
+        transform: A function, or its import path, that takes a record as a dict and gives a record, a text, a
+            list of those, or None to drop it. Editing it makes a new store.
+        cache_key: A name that you change whenever something that the cache can't see changes, such as a model
+            or a file that `transform` uses.
         filters: Conditions that a record must all meet, such as `{"score": {"at_least": 3.0}}`. The
-            operators are `equals`, `one_of`, `contains_any` (ignoring case), `at_least`, `at_most`,
-            `above` and `below`.
+            operators are `equals`, `one_of`, `none_of`, `contains_any` (ignoring case), `matches` and
+            `not_matches` (regular expressions), `at_least`, `at_most`, `above`, `below`, `min_length` and
+            `max_length`.
         fraction_range: The part of the records to use, such as `(0.9, 1.0)`, counted before filtering.
             Neighbouring ranges tile exactly.
         max_docs: Use only the first so many documents, counted after filtering.
@@ -94,6 +101,9 @@ class Source(BaseSource):
     _answer_column: str | None = None
     _parses_special_tokens: bool = False
     _score_column: str | None = None
+    _transform: Transform | None = None
+    _cache_key: str | None = None
+    _code_hashes: dict[str, str | None] | None = None
 
     def __init__(
         self,
@@ -108,6 +118,8 @@ class Source(BaseSource):
         prompt_columns: list[str] | str | None = None,
         answer_column: str | None = None,
         special_tokens: Literal["text", "parse"] = "text",
+        transform: TransformLike | None = None,
+        cache_key: str | None = None,
     ) -> None:
         for name, column in (("text_column", text_column), ("answer_column", answer_column)):
             if column is not None and (not isinstance(column, str) or not column):
@@ -123,6 +135,13 @@ class Source(BaseSource):
         for name, flag in (("include_reasoning", include_reasoning), ("assistant_only", assistant_only)):
             if not isinstance(flag, bool):
                 raise ConfigError(f"{name} must be true or false, not {flag!r}.")
+        if cache_key is not None and (not isinstance(cache_key, str) or not cache_key):
+            raise ConfigError(
+                'cache_key must be a name that you change whenever the data changes, such as "notes-v1", '
+                f"not {cache_key!r}."
+            )
+        self._cache_key = cache_key
+        self._transform = None if transform is None else Transform(transform)
         self.text_column = text_column
         self.filters = checked_filters(filters)
         self.fraction_range = _checked_range(fraction_range)
@@ -157,6 +176,10 @@ class Source(BaseSource):
 
     # The rest is for the library. A user's subclass needs none of it.
 
+    def attach(self, cache_dir: Path, refresh: bool = False) -> None:
+        super().attach(cache_dir, refresh)
+        self._code()
+
     def identity(self) -> dict[str, Any]:
         """All that decides the documents. Defaults are left out, so that new settings change no key."""
         settings = {
@@ -172,6 +195,8 @@ class Source(BaseSource):
             "prompt_columns": self._prompt_columns and list(self._prompt_columns),
             "answer_column": self._answer_column,
             "special_tokens": "parse" if self._parses_special_tokens else None,
+            "cache_key": self._cache_key,
+            **self._code(),
             **self._own_settings(),
         }
         fingerprint = self.fingerprint()
@@ -229,6 +254,14 @@ class Source(BaseSource):
     def adopt(self, pin: Any) -> None:
         """Read the version that `pin()` gave on rank 0, or in the run that is resumed."""
 
+    def _code(self) -> dict[str, str | None]:
+        """Hashes of the user's code. Taken once, before any reading, which may fill a cache or a counter."""
+        if self._code_hashes is None:
+            hasher = Hasher("transform", is_keyed=self._cache_key is not None)
+            transform = hasher.of_code(self._transform.function) if self._transform else None
+            self._code_hashes = {"transform": transform}
+        return self._code_hashes
+
     def _own_settings(self) -> dict[str, Any]:
         """A subclass's settings that decide its records. None stands for a default."""
         return {}
@@ -260,7 +293,8 @@ class Source(BaseSource):
             while (record := noting_broken(next, stream, _END)) is not _END:
                 while broken:
                     yield broken.pop(0)
-                yield record, origin, line
+                # A transform may edit its record, which must be as it was at the next reading.
+                yield deepcopy(record) if self._transform else record, origin, line
                 line += 1
         yield from broken
 
@@ -277,7 +311,7 @@ class Source(BaseSource):
     def _selection(self) -> Selection:
         columns = self.text_column, self._prompt_columns, self._answer_column
         reading = RecordSettings(*columns, self.include_reasoning, self.assistant_only)
-        return Selection(reading, self.filters, self.on_error, self._score_column)
+        return Selection(reading, self.filters, self.on_error, self._score_column, self._transform)
 
     def _named_columns(self) -> list[Any]:
         """They help to find the header of a table, and so decide the number of records."""

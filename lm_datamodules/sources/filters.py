@@ -2,7 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sized
 from decimal import Decimal
 from numbers import Real
 from operator import ge, gt, le, lt
@@ -10,12 +11,19 @@ from typing import Any
 
 from lm_datamodules.documents import LongText
 from lm_datamodules.errors import BadRecordError, ConfigError
+from lm_datamodules.sources.columns import is_null, listed
 
 Filters = dict[str, dict[str, Any]]
 # Not Any, under which jsonargparse reads a quoted string as YAML once more: "no" as false, "3.10" as 3.1.
 Operand = list[str | bool | int | float] | str | bool | int | float
 
-OPERATORS = ("equals", "one_of", "contains_any", "at_least", "at_most", "above", "below")
+OPERATORS = (
+    *("equals", "one_of", "none_of", "contains_any", "matches", "not_matches"),
+    *("at_least", "at_most", "above", "below", "min_length", "max_length"),
+)
+# These say what to leave out, so a null passes them.
+_NEGATIVE = frozenset({"none_of", "not_matches"})
+_LENGTHS = {"min_length": ge, "max_length": le}
 _BOUNDS = {"at_least": ge, "at_most": le, "above": gt, "below": lt}
 
 
@@ -38,6 +46,8 @@ def checked_filters(filters: object) -> Filters | None:
 
 
 def _check_bounds(column: str, conditions: dict[str, Any]) -> None:
+    if conditions.get("min_length", 0) > conditions.get("max_length", math.inf):
+        raise ConfigError(f"The filter on {column!r} can match nothing: min_length is above max_length.")
     for lower in conditions.keys() & {"at_least", "above"}:
         for upper in conditions.keys() & {"at_most", "below"}:
             low, high = conditions[lower], conditions[upper]
@@ -61,6 +71,24 @@ def _checked_operand(column: str, operator: str, value: object) -> object:
         if number is None or not math.isfinite(number):
             raise refusal("a number")
         return _canonical(number)
+    if operator in _LENGTHS:
+        if type(length := _canonical(as_number(value))) is not int or length < 0:
+            raise refusal("a whole number of 0 or more")
+        return length
+    if operator in ("matches", "not_matches"):
+        patterns = listed([value] if isinstance(value, str) else value)
+        if (
+            not isinstance(patterns, list)
+            or not patterns
+            or not all(isinstance(p, str) and p for p in patterns)
+        ):
+            raise refusal("a regular expression as a string, or a list of them")
+        for pattern in patterns:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise refusal(f"a valid regular expression ({error})") from None
+        return sorted(set(patterns))
     if operator == "equals":
         if not isinstance(value, str | int | float):
             raise refusal("one string, number or boolean")
@@ -127,15 +155,51 @@ def _contains_any(value: object, needles: list[str]) -> bool:
     return False
 
 
+def _matches(value: object, patterns: list[str]) -> bool:
+    return any(re.search(pattern, text) for text in _texts(value) for pattern in patterns)
+
+
+def _texts(value: object) -> Iterator[str]:
+    """The value as text, or each text in it: a list's items, or a chat's roles and turns."""
+    value = listed(value)
+    if isinstance(value, list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+    elif isinstance(value, LongText):
+        yield "".join(value.blocks())  # A match may be of any length.
+    elif not is_null(value):
+        yield value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _length(column: str, value: object) -> int:
+    if isinstance(value, LongText):
+        return sum(map(len, value.blocks()))
+    if isinstance(value, Sized) and not isinstance(value, Mapping):
+        return len(value)
+    raise BadRecordError(
+        f"min_length and max_length need a text or a list in column {column!r}, which holds {value!r:.60}.",
+        "no length",
+    )
+
+
 def holds(column: str, value: object, conditions: Mapping[str, Any]) -> bool:
-    """Whether `value` meets every condition. A null meets none."""
-    if value is None:
-        return False
+    """Whether `value` meets every condition."""
+    if is_null(value):
+        return conditions.keys() <= _NEGATIVE
     for operator, operand in conditions.items():
         if operator == "equals":
             met = _equal(value, operand)
         elif operator == "one_of":
             met = any(_equal(value, wanted) for wanted in operand)
+        elif operator == "none_of":
+            items = found if isinstance(found := listed(value), list) else [value]
+            met = not any(_equal(item, unwanted) for item in items for unwanted in operand)
+        elif operator == "matches":
+            met = _matches(value, operand)
+        elif operator == "not_matches":
+            met = not _matches(value, operand)
+        elif operator in _LENGTHS:
+            met = _LENGTHS[operator](_length(column, value), operand)
         elif operator == "contains_any":
             met = _contains_any(value, operand)
         elif isinstance(value, str) and not value.strip():

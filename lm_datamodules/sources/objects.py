@@ -22,15 +22,6 @@ from lm_datamodules.sources.tools import without_padding
 PIECE_ROWS = 50_000
 
 
-def _checked_key(cache_key: object) -> str:
-    if not isinstance(cache_key, str) or not cache_key:
-        raise ConfigError(
-            'cache_key must be a name that you change whenever the data changes, such as "notes-v1", '
-            f"not {cache_key!r}."
-        )
-    return cache_key
-
-
 def is_dataset(value: object, *kinds: str) -> bool:
     """Whether `value` is of one of these classes of `datasets`, which isn't imported to find out."""
     module = sys.modules.get("datasets")
@@ -50,7 +41,7 @@ class IterableSource(Source):
     def __init__(
         self, texts: Iterable[Any] | Callable[[], Iterable[Any]], *, cache_key: str, **settings: Any
     ) -> None:
-        super().__init__(**settings)
+        super().__init__(cache_key=cache_key, **settings)
         if isinstance(texts, str | bytes | Mapping | set | frozenset) or not (
             isinstance(texts, Iterable) or callable(texts)
         ):
@@ -59,7 +50,7 @@ class IterableSource(Source):
             )
         if hasattr(texts, "columns") and hasattr(texts, "iloc"):
             raise ConfigError('A DataFrame yields its column names. Pass frame.to_dict("records") instead.')
-        self.cache_key = _checked_key(cache_key)
+        self.cache_key = cache_key
         self._texts = _Spool(texts) if isinstance(texts, Iterator) else texts
 
     def attach(self, cache_dir: Path, refresh: bool = False) -> None:
@@ -69,6 +60,9 @@ class IterableSource(Source):
 
     def fingerprint(self) -> str:
         return digest(["iterable", self.cache_key])
+
+    def _own_settings(self) -> dict[str, Any]:
+        return {"cache_key": None}  # It is in the fingerprint.
 
     def read(self, piece: None) -> Iterable[Any]:
         return self._texts if isinstance(self._texts, Iterable) else self._texts()
@@ -145,7 +139,7 @@ class DatasetSource(Source):
     """
 
     def __init__(self, dataset: Any, *, cache_key: str | None = None, **settings: Any) -> None:
-        super().__init__(**settings)
+        super().__init__(cache_key=cache_key, **settings)
         if is_dataset(dataset, "DatasetDict", "IterableDatasetDict"):
             raise ConfigError(f"This data set has the splits {list(dataset)}. Pass one, as in dataset[NAME].")
         if not is_dataset(dataset, "Dataset", "IterableDataset"):
@@ -154,7 +148,7 @@ class DatasetSource(Source):
                 "For other iterables, use IterableSource."
             )
         self.dataset = dataset
-        self.cache_key = None if cache_key is None else _checked_key(cache_key)
+        self.cache_key = cache_key
         self._fingerprint: str | None = None
 
     def fingerprint(self) -> str:
@@ -211,6 +205,9 @@ class DatasetSource(Source):
     def describe(self) -> str:
         name = self.cache_key or self.dataset.info.dataset_name
         return printable(type(self.dataset).__name__ + (f" {name!r}" if name else ""))
+
+    def _own_settings(self) -> dict[str, Any]:
+        return {"cache_key": None}  # It is in the fingerprint.
 
     def _layout(self) -> object:
         return PIECE_ROWS

@@ -5,7 +5,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from lm_datamodules.errors import BadRecordError, list_some, printable
 from lm_datamodules.sources.columns import Field, fields_called
 from lm_datamodules.sources.filters import Filters, as_number, holds
 from lm_datamodules.sources.layouts import RecordLayout, RecordSettings
+from lm_datamodules.sources.transform import DROPPED, Result, Transform
 
 # (value, origin, line). The value is a text, a mapping of columns, a list of messages or None. A record
 # that can't be parsed is a BadRecordError, yielded instead of raised so that reading can go on.
@@ -62,6 +64,7 @@ class Selection:
     filters: Filters | None
     on_error: str
     score_column: str | None = None
+    transform: Transform | None = None
 
     def finds_text(self, columns: Sequence[Any]) -> bool:
         """Whether the names of `columns` tell where the text is."""
@@ -69,6 +72,8 @@ class Selection:
 
     def needed_columns(self, columns: Sequence[str]) -> list[str]:
         """What a columnar format has to read: all of them if one is missing, for the error to list."""
+        if self.transform:
+            return list(columns)
         filtered = [fields_called(columns, name) for name in self.filters or ()]
         filtered += [fields_called(columns, self.score_column)] if self.score_column else []
         needed = {*self._layout(columns).needed(), *(found[0].column for found in filtered if found)}
@@ -76,35 +81,35 @@ class Selection:
 
     def documents(self, records: Iterable[Record]) -> Iterator[Document | Skipped]:
         # Columns are chosen record by record, so that where a piece starts can't change the choice.
-        layouts: dict[tuple[Any, ...], tuple[RecordLayout, _Conditions]] = {}
-        for record, origin, line in records:
+        layout_of = lru_cache(_MAX_LAYOUTS)(self._layout)
+        conditions_of = lru_cache(_MAX_LAYOUTS)(self._conditions)
+        for record, origin, line in self.transformed(records):
             try:
                 if is_bare := type(record) is not dict and not isinstance(record, Mapping):
                     if isinstance(record, BadRecordError):
                         raise record
+                    if record is DROPPED:
+                        yield DROPPED
+                        continue
                     record = {"text": record}
                 assert isinstance(record, dict | Mapping)
-                columns = tuple(record)
-                if (known := layouts.get(columns)) is None:
-                    if len(layouts) == _MAX_LAYOUTS:
-                        layouts.clear()
-                    known = layouts[columns] = self._layout(columns), self._conditions(columns)
-                layout, conditions = known
-                if conditions and not all(
-                    holds(name, field.of(record), test) for name, field, test in conditions
+                tested = record.with_original if isinstance(record, Result) else record
+                if self.filters and not all(
+                    holds(name, field.of(tested), test) for name, field, test in conditions_of(tuple(tested))
                 ):
                     continue
+                layout = layout_of(tuple(record))
                 text = record.get(layout.only_text)
                 # A text in a column may be a chat as JSON. One that was read from a text file is not.
                 if type(text) is str and (start := text.lstrip()[:1]) and (is_bare or start != "["):
                     if self.score_column:
-                        yield self._score(self.score_column, record)
+                        yield self._score(self.score_column, tested)
                     yield Document(text, origin, line)
                     continue
                 remarks: list[Remark] = []
                 content = layout.content(record, remarks)
                 if self.score_column and not isinstance(content, Skipped):
-                    yield self._score(self.score_column, record)
+                    yield self._score(self.score_column, tested)
             except BadRecordError as error:
                 if self.on_error != "skip":
                     raise located(error, origin, line) from None
@@ -115,6 +120,9 @@ class Selection:
                 else:
                     yield from remarks
                     yield Document(content, origin, line)
+
+    def transformed(self, records: Iterable[Record]) -> Iterable[Record]:
+        return records if self.transform is None else self.transform.apply(records)
 
     def _score(self, column: str, record: Mapping[Any, Any]) -> Score:
         """A record without one is still a document: it is in the store, which knows of no order."""
@@ -194,16 +202,18 @@ def survey(readers: Iterable[RecordReader], selection: Selection) -> str:
     columns: dict[object, None] = {}
     values: dict[str, Counter[str]] = {name: Counter() for name in selection.filters or ()}
     outcomes: Counter[str] = Counter()
+    after_transform = replace(selection, transform=None)
     with iterating(records()) as stream:
-        for record in islice(stream, _SURVEY_RECORDS):
+        for record in islice(selection.transformed(stream), _SURVEY_RECORDS):
             count += 1
-            if isinstance(row := record[0], Mapping):
+            row = record[0].with_original if isinstance(record[0], Result) else record[0]
+            if isinstance(row, Mapping):
                 columns.update(dict.fromkeys(row))
                 for name, seen in values.items():
                     with suppress(BadRecordError):
                         seen.update(f"{field.of(row)!r:.60}" for field in fields_called(row, name))
             try:
-                *_, item = Skipped("filtered out"), *selection.documents([record])
+                *_, item = Skipped("filtered out"), *after_transform.documents([record])
             except BadRecordError as error:
                 item = Skipped(error.reason)
             outcomes[item.reason if isinstance(item, Skipped) else "usable"] += 1
