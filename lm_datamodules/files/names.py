@@ -22,6 +22,11 @@ SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "heldout", "holdout"), "val"),
     **dict.fromkeys(("test", "devtest"), "test"),
 }
+_SOURCE_CODE = re.compile(
+    r"\.(pyi?|ipynb|sh|bash|bat|[ch](pp|c)?|cu|cs|go|rs|java|kt|scala|[jt]sx?|lua|jl|r|rb|php|pl|swift|ya?ml"
+    r"|toml|cfg|ini)$",
+    re.IGNORECASE,
+)
 
 
 def format_by_name(name: str) -> str | None:
@@ -29,6 +34,10 @@ def format_by_name(name: str) -> str | None:
     if extension in COMPRESSED:
         extension = stem.rpartition(".")[2]
     return EXTENSIONS.get(extension) if stem else None
+
+
+def is_source_code(name: str) -> bool:
+    return _SOURCE_CODE.search(name) is not None
 
 
 def is_named_compressed(name: str) -> bool:

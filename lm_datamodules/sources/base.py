@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from copy import copy, deepcopy
 from fractions import Fraction
-from functools import partial
-from inspect import isfunction
+from functools import cached_property, partial
+from inspect import get_annotations, isfunction
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,6 +32,8 @@ from lm_datamodules.sources.transform import Transform, TransformLike
 skipped_records: ContextVar[list[Record] | None] = ContextVar("skipped_records", default=None)
 
 _END = object()
+# What `__init__` does shows in the attributes, and what `fingerprint` does in its result.
+_DECIDE_NO_RECORD = ("__init__", "fingerprint", "describe", "cache_state")
 
 
 class BaseSource(ABC):
@@ -62,7 +64,8 @@ class BaseSource(ABC):
 class Source(BaseSource):
     """Where a stage's documents come from.
 
-    A subclass writes `fingerprint` and `read`, and `pieces` if it can be read in parallel.
+    A subclass writes `fingerprint` and `read`, and `pieces` if it can be read in parallel. Its code and
+    its attributes are part of the cache's key.
 
     Args:
         text_column: The column that holds the text or the chat. Unset, it is the first of `messages`,
@@ -104,6 +107,7 @@ class Source(BaseSource):
     _transform: Transform | None = None
     _cache_key: str | None = None
     _code_hashes: dict[str, str | None] | None = None
+    _inner: "tuple[BaseSource, ...]" = ()  # The sources that a subclass holds.
 
     def __init__(
         self,
@@ -174,6 +178,16 @@ class Source(BaseSource):
         """One short line for people, without credentials."""
         return type(self).__name__
 
+    def cache_state(self) -> object:
+        """What decides a subclass's records, besides its code and fingerprint. Here, its attributes."""
+        kinds = type(self).__mro__
+        ours = {name for kind in kinds if _is_ours(kind) for name in (*vars(kind), *get_annotations(kind))}
+        return {
+            name: value
+            for name, value in sorted(vars(self).items())
+            if name not in ours and not isinstance(getattr(type(self), name, None), cached_property)
+        }
+
     # The rest is for the library. A user's subclass needs none of it.
 
     def attach(self, cache_dir: Path, refresh: bool = False) -> None:
@@ -197,6 +211,7 @@ class Source(BaseSource):
             "special_tokens": "parse" if self._parses_special_tokens else None,
             "cache_key": self._cache_key,
             **self._code(),
+            "inner": [source.identity() for source in self._inner],
             **self._own_settings(),
         }
         fingerprint = self.fingerprint()
@@ -259,8 +274,34 @@ class Source(BaseSource):
         if self._code_hashes is None:
             hasher = Hasher("transform", is_keyed=self._cache_key is not None)
             transform = hasher.of_code(self._transform.function) if self._transform else None
-            self._code_hashes = {"transform": transform}
+            self._code_hashes = {"transform": transform, "code": self._subclass_hash()}
         return self._code_hashes
+
+    def _subclass_hash(self) -> str | None:
+        kind = type(self)
+        if _is_ours(kind):
+            return None
+        inner: list[BaseSource] = []
+
+        def stand_in(value: object) -> str | None:
+            """A source within is asked for its identity later, when it has been attached to the cache."""
+            if not isinstance(value, BaseSource):
+                return None
+            inner.append(value)
+            return "source"
+
+        # A fingerprint of the user's own answers for what can't be hashed, as a `cache_key` does.
+        is_keyed = self._cache_key is not None or not kind.fingerprint.__module__.startswith(
+            "lm_datamodules."
+        )
+        hasher = Hasher(kind.__name__, is_keyed, stand_in)
+        found = hasher.of_instance(self, self.cache_state(), ignored=_DECIDE_NO_RECORD)
+        self._inner = tuple(inner)
+        return found
+
+    def _for_training(self, held_out: Sequence[BaseSource]) -> "Source":
+        """Itself as a corpus's `source`, beside these validation and test sources."""
+        return self
 
     def _own_settings(self) -> dict[str, Any]:
         """A subclass's settings that decide its records. None stands for a default."""
@@ -320,7 +361,7 @@ class Source(BaseSource):
 
     def _record_counts(self, pieces: list[RecordReader]) -> list[int]:
         key = [self.fingerprint(), self._own_settings(), self._layout(), len(pieces)]
-        key += [] if _is_ours(type(self)) else [qualified_name(type(self))]
+        key += [] if _is_ours(type(self)) else [qualified_name(type(self)), self.identity()]
         return list(self._memo.get("counts", key, lambda: [sum(1 for _ in piece()) for piece in pieces]))
 
 
@@ -334,6 +375,11 @@ def check_attributes(source: Source) -> None:
 
 def parses_special_tokens(source: Source) -> bool:
     return source._parses_special_tokens
+
+
+def for_training(source: Source, held_out: Sequence[BaseSource]) -> Source:
+    """`source` without the held-out files in its folder that `held_out` name. It refuses any others."""
+    return source._for_training(held_out)
 
 
 def with_scores(source: Source, column: str) -> Source:

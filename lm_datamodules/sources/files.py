@@ -3,6 +3,7 @@
 import codecs
 import os
 from collections.abc import Sequence
+from copy import copy
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -13,11 +14,13 @@ from lm_datamodules.files import local, stdin
 from lm_datamodules.files.memo import digest
 from lm_datamodules.files.names import format_by_name, is_url, redact, shown
 from lm_datamodules.sources import finding
+from lm_datamodules.sources.base import BaseSource
 from lm_datamodules.sources.formats.csv import TableSettings, checked_table
-from lm_datamodules.sources.formats.parser import Input, Parser, Span
+from lm_datamodules.sources.formats.parser import PARSER_VERSION, Input, Parser, Span
 from lm_datamodules.sources.formats.text import END_OF_TEXT
 from lm_datamodules.sources.parsed import ParsedSource
 from lm_datamodules.sources.records import RecordReader
+from lm_datamodules.sources.splits import held_out_names, mixed_splits
 
 # These two are part of the store format: a half-built store reuses its pieces by number.
 PIECE_BYTES = 64 << 20
@@ -32,7 +35,8 @@ class FileSource(ParsedSource):
 
     Args:
         path: A file, a folder, a glob, a URL or "-" for standard input, or a list of them. A folder
-            or a glob is read in sorted order, and a list in its own order.
+            or a glob is read in sorted order, and a list in its own order. Only a list may join the files of
+            several splits, such as train.txt and valid.txt.
         format: Unset, it is told from each file's extension, or else from its first bytes.
         split: How a text file is cut into documents. "auto" cuts at `separator`, so a file without one
             is one document. "file" never cuts, "paragraphs" cuts at blank lines, "lines" at every line.
@@ -43,7 +47,18 @@ class FileSource(ParsedSource):
             enclose fields, and a TSV file that would lose rows to that is refused.
     """
 
+    # Declared, so that `cache_state` can tell them from a subclass's own.
+    path: Any
+    format: Format | None
+    split: Cut
+    separator: str | None
+    encoding: str | None
+    _locations: list[str]
+    _is_list: bool
+    _files: list[Span] | None
+    _stdin: local.LocalFile | None
     _table = TableSettings()
+    _held_out: list[ParsedSource] | None = None  # The validation and test sources, if it is trained on.
 
     def __init__(
         self,
@@ -97,8 +112,9 @@ class FileSource(ParsedSource):
         self.split = split
         self.separator = separator
         self.encoding = _checked_encoding(encoding)
-        self._files: list[Span] | None = None
-        self._stdin: local.LocalFile | None = None
+        self._is_list = isinstance(path, list | tuple)
+        self._files = None
+        self._stdin = None
 
     def attach(self, cache_dir: Path, refresh: bool = False) -> None:
         super().attach(cache_dir, refresh)
@@ -151,8 +167,16 @@ class FileSource(ParsedSource):
             **self._table.identity(),
         }
 
+    def _for_training(self, held_out: Sequence[BaseSource]) -> "FileSource":
+        if self._is_list or self._locations == ["-"] or os.path.isfile(self._locations[0]):
+            return self
+        trained = copy(self)
+        trained._held_out = [source for source in held_out if isinstance(source, ParsedSource)]
+        trained._files = None
+        return trained
+
     def _layout(self) -> object:
-        return [PIECE_BYTES, PIECE_FILES, *self._named_columns()]
+        return [PIECE_BYTES, PIECE_FILES, PARSER_VERSION, *self._named_columns()]
 
     def _parsed(self, piece: tuple[Span, ...]) -> RecordReader:
         return partial(self._parser().read, piece)
@@ -190,8 +214,26 @@ class FileSource(ParsedSource):
                     if place == "-"
                     else finding.expand_url(place, bool(named), self._memo)
                 )
+        files = files if self._is_list else self._one_split(files)
         self._files = [Span(file, named or format_by_name(file.origin)) for file in files]
         return self._files
+
+    def _one_split(self, files: list[Input]) -> list[Input]:
+        """A folder's or a glob's files, without those that are the corpus's validation and test sources."""
+        names = [file.origin for file in files]
+        held_out = set(held_out_names(names, is_trained=self._held_out is not None))
+        if not held_out:
+            return files
+        named = {local.EMPTY_CONTENT}.union(*(source.contents() for source in self._held_out or ()))
+        unnamed = [file.origin for file in files if file.origin in held_out and file.content not in named]
+        if unnamed or len(held_out) == len(files):
+            remedy = (
+                "Give those as val_source and test_source, which leaves them out of source, or name the "
+                "files that you mean with a glob. To join them all, or to resume a run that did, give a "
+                f"list: [{self.describe()!r}]."
+            )
+            raise mixed_splits(self.describe(), names, unnamed or names, remedy)
+        return [file for file in files if file.origin not in held_out]
 
     def _spans(self, whole: Span) -> list[Span]:
         # Counting the lines of a remote file would download all of it, whatever max_tokens says.

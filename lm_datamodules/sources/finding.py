@@ -1,25 +1,39 @@
 """Which files of a path, a folder, a glob or a URL are read as text, and in what order."""
 
 import glob
+import logging
 import os
 import re
-import warnings
 
-from lm_datamodules.errors import LMDataWarning, SourceError, did_you_mean, list_some, printable
+from lm_datamodules.errors import SourceError, did_you_mean, list_some, printable
 from lm_datamodules.files.listing import match, walk
 from lm_datamodules.files.memo import Memo
-from lm_datamodules.files.names import EXTENSIONS, SPLITS, format_by_name, nearest_file, shown, split_words
+from lm_datamodules.files.names import (
+    COMPRESSED,
+    EXTENSIONS,
+    format_by_name,
+    is_source_code,
+    nearest_file,
+    shown,
+)
 from lm_datamodules.files.remote import RemoteFile, known_by_bytes, remote_files
+
+logger = logging.getLogger("lm_datamodules")
 
 _NOTES = ("readme", "license", "licence", "dataset_info", "dataset_infos", "state", "_success", "_metadata")
 # What `map` and its kin leave beside a saved data set: altered copies of its rows.
 _DATASETS_CACHE = re.compile(r"cache-\w+\.arrow")
-# In a corpus of code, train.py and eval.py are programs, not splits.
-_SOURCE_CODE = re.compile(
-    r"\.(pyi?|ipynb|sh|bash|bat|[ch](pp|c)?|cu|cs|go|rs|java|kt|scala|[jt]sx?|lua|jl|r|rb|php|pl|swift|ya?ml"
-    r"|toml|cfg|ini)$",
+# Files that come with a corpus and hold none of its text: checksums, indexes, markers, notices and media.
+_BESIDE_DATA = re.compile(
+    r"\.(crc|md5|sha\d*|sig|idx|index|lock|log|metadata|pyc|cff|bib|png|jpe?g|gif|svg|webp|mp[34]|wav|flac)$"
+    r"|^(_[^.]*|(md5|sha\d*|check)sums?|(make|docker)file|readme|licen[cs]e(-\w+)?|copying|notice|authors"
+    r"|citation|changelog|version|manifest|thumbs\.db|desktop\.ini)$",
     re.IGNORECASE,
 )
+# As `split`, Hadoop and wikiextractor name them: xaa, part-00000, shard.003, wiki_00.bz2.
+_SHARD = re.compile(rf"[^.]+(.*\.\d+)?(\.({'|'.join(COMPRESSED)}))?", re.IGNORECASE)
+# So many may be what fetched or describes the data. More are a corpus of code.
+_MOST_SCRIPTS = 5
 
 
 def expand(location: str, any_extension: bool) -> list[str]:
@@ -37,17 +51,12 @@ def expand(location: str, any_extension: bool) -> list[str]:
         files += (name for folder in folders for name in _folder_files(folder, any_extension))
     if not files:
         raise SourceError(f"No file matches {printable(location)}. {_neighbours(location)}")
-    files = sorted(dict.fromkeys(files))
-    warn_of_mixed_splits(files, location)
-    return files
+    return sorted(dict.fromkeys(files))
 
 
 def expand_url(url: str, any_extension: bool, memo: Memo) -> list[RemoteFile]:
     def choose(names: list[str], is_folder: bool) -> list[str]:
-        if is_folder:
-            return data_files(names, shown(url), any_extension)
-        warn_of_mixed_splits(names, shown(url))
-        return names
+        return data_files(names, shown(url), any_extension) if is_folder else names
 
     return [known_by_bytes(file, memo) for file in remote_files(url, memo, choose, any_extension)]
 
@@ -68,40 +77,37 @@ def data_files(names: list[str], folder: str, any_extension: bool) -> list[str]:
     else:
         notes = tuple(note for note in _NOTES if note != "state")
     taken = sorted([name for name in names if "/" in name or name.partition(".")[0].lower() not in notes])
-    unknown: list[str] = []
-    if not any_extension and (unknown := [name for name in taken if not format_by_name(name)]):
-        taken = list(filter(format_by_name, taken))
-    remedy = "To read other files, name them with a glob or set format."
+    if not any_extension:
+        taken = _without_other_files(taken, folder)
     if not taken:
         raise SourceError(
             f"{folder} has no data files ({', '.join('.' + extension for extension in EXTENSIONS)}). "
-            f"It holds {list_some(sorted(names))}. {remedy}"
+            f"It holds {list_some(sorted(names))}. To read other files, name them with a glob or set format."
         )
-    if unknown:
-        warnings.warn(
-            f"In {folder}, files of no known format are left out: {list_some(unknown, 5)}. {remedy}",
-            LMDataWarning,
-            stacklevel=2,
-        )
-    warn_of_mixed_splits(taken, folder)
     return taken
 
 
-def warn_of_mixed_splits(names: list[str], location: str) -> None:
-    """A downloaded data set often has all its splits in one folder, and all would be trained on."""
-    names = [name for name in names if not _SOURCE_CODE.search(name)]
-    splits = [{SPLITS[word] for word in words} for words in split_words(names)]
-    held_out = [name for name, found in zip(names, splits, strict=True) if found and "train" not in found]
-    if held_out and any("train" in found for found in splits):
-        folder = os.path.commonpath(names)  # Whole paths would be cut short in the message.
-        held_out = [os.path.relpath(name, folder or ".") for name in held_out]
-        warnings.warn(
-            f"{printable(location)} seems to hold several splits, and all are read as one: beside its "
-            f"training files, {list_some(held_out, 5)}. Give those as val_source or test_source, and name "
-            "the training files alone. To read them all without this warning, give a list.",
-            LMDataWarning,
-            stacklevel=2,
+def _without_other_files(names: list[str], folder: str) -> list[str]:
+    """Those of a known format or of no extension. Any other that may hold text is refused."""
+    unnamed = {name: os.path.basename(name) for name in names if not format_by_name(name)}
+    beside = {name for name, base in unnamed.items() if _BESIDE_DATA.search(base)}
+    others = [name for name, base in unnamed.items() if name not in beside and not _SHARD.fullmatch(base)]
+    scripts = list(filter(is_source_code, others))
+    unknown = others if len(scripts) > _MOST_SCRIPTS else [name for name in others if name not in scripts]
+    left_out = beside.union(others)
+    taken = [name for name in names if name not in left_out]
+    if taken and unknown:
+        example = os.path.join(folder, "**", f"*{os.path.splitext(taken[0])[1]}")
+        raise SourceError(
+            printable(
+                f"{folder} holds files of no known format, whose text would be lost: "
+                f"{list_some(unknown, 5)}. Name the files to read with a glob, such as '{example}', or set "
+                "format to read them all."
+            )
         )
+    if taken and left_out:
+        logger.info("In %s, these aren't data: %s", printable(folder), list_some(sorted(left_out), 5))
+    return taken
 
 
 def _neighbours(location: str) -> str:

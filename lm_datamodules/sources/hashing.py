@@ -7,10 +7,11 @@ importable function by its name, and any other by bytecode that depends on the v
 
 import copyreg
 import inspect
+import math
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import is_dataclass
 from enum import Enum
@@ -30,6 +31,7 @@ _VALUES = frozenset(
     | {"operator", "random", "re", "string", "textwrap", "types", "uuid"}
 )
 _INERT = frozenset({"logging", "threading", "_thread", "typing", "tqdm"})
+_LARGEST_ARRAY = 2**24  # Items. A larger one is likely to be on disk.
 # The other special members are descriptions, or are written by Python in ways that vary with its version.
 _SPECIAL = frozenset(
     {"__init__", "__post_init__", "__call__", "__iter__", "__next__", "__getitem__", "__getattr__", "__len__"}
@@ -172,10 +174,10 @@ class Hasher:
         package = _package(kind)
         if package in _INERT:
             return package
-        if isinstance(value, Mapping) and package != "os":  # The environment differs by rank.
-            return [kind, dict(value), getattr(value, "__dict__", None) if callable(value) else None]
+        if isinstance(value, dict) and not self._is_own(kind.__module__):
+            return [kind, dict(value)]
         with suppress(Exception):  # An object that can't be pickled may raise anything.
-            if hasattr(kind, "__array__"):
+            if hasattr(kind, "__array__") and math.prod(value.shape) <= _LARGEST_ARRAY:
                 array = np.asarray(value)
                 items = array.tolist() if array.dtype.hasobject else array.tobytes()
                 return [array.shape, array.dtype.str, items]

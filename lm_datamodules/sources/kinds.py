@@ -3,14 +3,13 @@
 import json
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import orjson
 
-from lm_datamodules.errors import LMDataError, LMDataWarning, SourceError, list_some
+from lm_datamodules.errors import LMDataError, SourceError, list_some
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.files.names import format_by_name, is_web, normalized, shown
 from lm_datamodules.sources.layouts import RecordLayout, RecordSettings
@@ -58,7 +57,7 @@ def is_token_path(value: object, memo: Memo | None = None) -> bool:
         tokens = tokens or found
         texts = texts or (next(filter(_is_corpus, files), None) if found else location)
         if found and not texts:
-            _warn_of_larger_files(files)
+            _refuse_larger_files(files)
     if tokens and texts:
         raise SourceError(
             f"The source holds both token files ({shown(tokens)}) and text ({shown(texts)}), and a stage "
@@ -73,15 +72,7 @@ def _is_corpus(location: str) -> bool:
         return False
     if _DESCRIPTIONS.search(name):
         return _holds_records(location) if name.endswith(".json") else not _ABOUT.match(name)
-    if name.endswith(".json") and _holds_settings(location):
-        warnings.warn(
-            f"{shown(location)} is taken to describe the token files beside it, and is not trained on. If it "
-            "is text, name the files that you mean, with a path or a glob.",
-            LMDataWarning,
-            stacklevel=1,
-        )
-        return False
-    return True
+    return not (name.endswith(".json") and _holds_settings(location))
 
 
 def _holds_records(location: str) -> bool:
@@ -94,7 +85,7 @@ def _holds_records(location: str) -> bool:
     return False
 
 
-def _warn_of_larger_files(files: list[str]) -> None:
+def _refuse_larger_files(files: list[str]) -> None:
     """Text under a name of no known format would otherwise lose to a stray array in silence."""
     tokens = {file for file in files if file.lower().endswith(_TOKEN_SUFFIXES)}
     others = [
@@ -106,11 +97,10 @@ def _warn_of_larger_files(files: list[str]) -> None:
     ]
     size = sum(map(os.path.getsize, others))
     if size > 4096 and size > sum(map(os.path.getsize, filter(os.path.isfile, tokens))):
-        warnings.warn(
-            "Only token files are read from this source, though the files that are left out are larger: "
-            f"{list_some(map(os.path.basename, others), 5)}. If those are the text, name them with a glob.",
-            LMDataWarning,
-            stacklevel=1,
+        raise SourceError(
+            "The source holds token files, and larger files that may be text: "
+            f"{list_some(map(os.path.basename, others), 5)}. A stage reads one kind. Name the files that you "
+            "mean with a glob, or give the folder as a TokenFileSource or a FileSource."
         )
 
 

@@ -16,10 +16,13 @@ from lm_datamodules.files.memo import digest
 from lm_datamodules.files.writing import writable_folder, writing_to
 from lm_datamodules.sources.base import Source
 from lm_datamodules.sources.formats.arrow_values import as_written
+from lm_datamodules.sources.hashing import Hasher
 from lm_datamodules.sources.tools import without_padding
 
 # Part of the store format: a half-built store reuses its pieces by number.
 PIECE_ROWS = 50_000
+_HASHED_ROWS = 256
+_INNER_STEP = ("_ex_iterable", "ex_iterable")
 
 
 def is_dataset(value: object, *kinds: str) -> bool:
@@ -34,12 +37,20 @@ class IterableSource(Source):
     Args:
         texts: A list or any other iterable, or a function that returns one. A generator, even an endless
             one, is copied to disk as far as it is read, so that it can be read again.
-        cache_key: Names the data in the cache. Change it whenever the data changes: nothing else will
-            cause it to be read again.
+        cache_key: Names the data in the cache. A list or an array is known by its content, and needs none.
+            Anything else does: change it whenever the data changes.
     """
 
+    cache_key: str | None
+    _texts: Any
+    _content: str | None = None
+
     def __init__(
-        self, texts: Iterable[Any] | Callable[[], Iterable[Any]], *, cache_key: str, **settings: Any
+        self,
+        texts: Iterable[Any] | Callable[[], Iterable[Any]],
+        *,
+        cache_key: str | None = None,
+        **settings: Any,
     ) -> None:
         super().__init__(cache_key=cache_key, **settings)
         if isinstance(texts, str | bytes | Mapping | set | frozenset) or not (
@@ -52,23 +63,50 @@ class IterableSource(Source):
             raise ConfigError('A DataFrame yields its column names. Pass frame.to_dict("records") instead.')
         self.cache_key = cache_key
         self._texts = _Spool(texts) if isinstance(texts, Iterator) else texts
+        if cache_key is None and not self._is_list:
+            raise ConfigError(
+                f"The cache can't tell when the texts of a {type(texts).__name__} change. Give it a "
+                'cache_key, such as "notes-v1", and change that whenever they do. A list needs none.'
+            )
 
     def attach(self, cache_dir: Path, refresh: bool = False) -> None:
         super().attach(cache_dir, refresh)
         if isinstance(self._texts, _Spool):
             self._texts.folder = self._memo.folder
+        if self._is_list:  # It may have been edited.
+            self._content = None
+        self._content_hash()
 
     def fingerprint(self) -> str:
-        return digest(["iterable", self.cache_key])
+        return digest(["iterable", self.cache_key or self._content_hash()])
 
-    def _own_settings(self) -> dict[str, Any]:
-        return {"cache_key": None}  # It is in the fingerprint.
+    def contents(self) -> frozenset[str]:
+        return frozenset(f"{name} {self._content_hash()}" for name in super().contents())
 
     def read(self, piece: None) -> Iterable[Any]:
-        return self._texts if isinstance(self._texts, Iterable) else self._texts()
+        texts: Iterable[Any] = self._texts if isinstance(self._texts, Iterable) else self._texts()
+        return texts
 
     def describe(self) -> str:
+        if self.cache_key is None:
+            return f"a list of {len(self._texts):,}"
         return printable(f"iterable {self.cache_key!r}")
+
+    def _own_settings(self) -> dict[str, Any]:
+        return {"cache_key": None, "content": self._content_hash()}  # The key is in the fingerprint.
+
+    @property
+    def _is_list(self) -> bool:
+        return isinstance(self._texts, list | tuple) or hasattr(self._texts, "__array__")
+
+    def _content_hash(self) -> str | None:
+        """Of a list's items, or a function's code. An iterator shows neither without being used up."""
+        if self._content is None and not isinstance(self._texts, _Spool):
+            hasher = Hasher("IterableSource", is_keyed=self.cache_key is not None)
+            self._content = (
+                hasher.of_value(list(self._texts)) if self._is_list else hasher.of_code(self._texts)
+            )
+        return self._content
 
 
 class _Spool:
@@ -135,8 +173,14 @@ class DatasetSource(Source):
     Args:
         dataset: One split of a data set.
         cache_key: Names the data in the cache; change it whenever the data changes. Unset, a `Dataset`
-            is known by its own fingerprint, and an `IterableDataset` by a hash of how it was defined.
+            is known by its own fingerprint, and an `IterableDataset` by a hash of how it was defined. One
+            that comes from a generator needs a key.
     """
+
+    dataset: Any
+    cache_key: str | None
+    _fingerprint: str | None = None
+    _content: list[str] | None = None
 
     def __init__(self, dataset: Any, *, cache_key: str | None = None, **settings: Any) -> None:
         super().__init__(cache_key=cache_key, **settings)
@@ -149,30 +193,16 @@ class DatasetSource(Source):
             )
         self.dataset = dataset
         self.cache_key = cache_key
-        self._fingerprint: str | None = None
+        if cache_key is None and any(map(_is_generator, _steps(dataset))):
+            raise ConfigError(
+                "This data set comes from a generator, so the cache can't tell when its text changes. Give "
+                'it as DatasetSource(dataset, cache_key="v1"), and change the key whenever the text does.'
+            )
 
     def fingerprint(self) -> str:
-        # Kept across attach(): reading an IterableDataset can change what it pickles to.
         if self._fingerprint is None:
-            self._fingerprint = digest(["dataset", self.cache_key or self._own_key()])
+            self._fingerprint = digest(["dataset", self.cache_key or definition_hash(self.dataset)])
         return self._fingerprint
-
-    def _own_key(self) -> object:
-        from datasets.fingerprint import Hasher
-
-        is_table = is_dataset(self.dataset, "Dataset")
-        try:
-            if is_table:
-                transform = self.dataset.format["format_kwargs"].get("transform")
-                return [self.dataset._fingerprint, transform and Hasher.hash(transform)]
-            # Left out: a cache of open file systems, access tokens, and how far it has been read.
-            passing = ("hffs_cache", "_token_per_repo_id", "_state_dict")
-            state = {key: value for key, value in vars(self.dataset).items() if not key.endswith(passing)}
-            return Hasher.hash([state, getattr(self.dataset, "_starting_state_dict", None)])
-        except Exception as error:  # Pickling a user's function can raise anything.
-            raise SourceError(
-                f"This data set can't be hashed ({error}). Use DatasetSource(dataset, cache_key=...)."
-            ) from error
 
     def pieces(self) -> list[int]:
         return list(range(0, len(self.dataset), PIECE_ROWS)) if is_dataset(self.dataset, "Dataset") else [0]
@@ -182,10 +212,10 @@ class DatasetSource(Source):
         if not is_dataset(dataset, "Dataset"):
             try:
                 if "Json(" in repr(dataset.features):  # As Arrow, for the reason below.
-                    for batch in dataset.with_format("arrow").iter(256):
+                    for batch in _copied(dataset).with_format("arrow").iter(256):
                         yield from as_written(batch)
                 else:
-                    yield from map(without_padding, dataset.with_format(None))
+                    yield from map(without_padding, _copied(dataset).with_format(None))
             finally:
                 # A half-read Parquet stream that lives until exit aborts the interpreter (arrow#45214).
                 gc.collect()
@@ -207,7 +237,24 @@ class DatasetSource(Source):
         return printable(type(self.dataset).__name__ + (f" {name!r}" if name else ""))
 
     def _own_settings(self) -> dict[str, Any]:
-        return {"cache_key": None}  # It is in the fingerprint.
+        return {"cache_key": None, "content": self._content_hashes()}  # The key is in the fingerprint.
+
+    def _content_hashes(self) -> list[str]:
+        """Of some rows and of the user's functions, since `datasets` knows an importable one only by name."""
+        if self._content is None:
+            dataset = self.dataset
+            hasher = Hasher("The data set", is_keyed=True)
+            if is_dataset(dataset, "Dataset"):
+                rows = list(range(0, len(dataset), len(dataset) // _HASHED_ROWS + 1))
+                self._content = [
+                    hasher.of_value([len(dataset), dataset.with_format("arrow")[rows].to_pylist()])
+                ]
+                functions = [dataset.format["format_kwargs"].get("transform")]
+            else:
+                self._content = []
+                functions = list(map(_function_of, _steps(dataset)))
+            self._content += map(hasher.of_code, filter(None, functions))
+        return self._content
 
     def _layout(self) -> object:
         return PIECE_ROWS
@@ -217,3 +264,53 @@ class DatasetSource(Source):
 
     def _first_line(self, piece: int) -> int:
         return piece + 1
+
+
+def definition_hash(dataset: Any) -> object:
+    """What `datasets` knows a data set by."""
+    from datasets import fingerprint
+
+    try:
+        if is_dataset(dataset, "Dataset"):
+            transform = dataset.format["format_kwargs"].get("transform")
+            return [dataset._fingerprint, transform and fingerprint.Hasher.hash(transform)]
+        # Left out: a cache of open file systems, access tokens, and how far it has been read.
+        passing = ("hffs_cache", "_token_per_repo_id", "_state_dict")
+        state = {key: value for key, value in vars(dataset).items() if not key.endswith(passing)}
+        return fingerprint.Hasher.hash([state, getattr(dataset, "_starting_state_dict", None)])
+    except Exception as error:  # Pickling a user's function can raise anything.
+        raise SourceError(
+            f"This data set can't be hashed ({error}). Use DatasetSource(dataset, cache_key=...)."
+        ) from error
+
+
+def _steps(value: Any) -> Iterator[Any]:
+    """All that an `IterableDataset` is made of: each `map`, `filter` and so on, down to its readers."""
+    inner = [getattr(value, name, None) for name in _INNER_STEP]
+    for step in filter(None, [*inner, *getattr(value, "ex_iterables", ())]):
+        yield step
+        yield from _steps(step)
+
+
+def _copied(value: Any) -> Any:
+    """An `IterableDataset` to read. Its steps note how far they have got, which would change its hash."""
+    twin = object.__new__(type(value))  # `copy` would share the data set's own attributes.
+    vars(twin).update(vars(value))
+    for name in vars(value).keys() & _INNER_STEP:
+        setattr(twin, name, _copied(getattr(value, name)))
+    if hasattr(value, "ex_iterables"):
+        twin.ex_iterables = list(map(_copied, value.ex_iterables))
+    return twin
+
+
+def _builder_config(step: Any) -> Any:
+    builder = getattr(getattr(step, "generate_examples_fn", None), "__self__", None)
+    return getattr(builder, "config", None)
+
+
+def _is_generator(step: Any) -> bool:
+    return hasattr(_builder_config(step), "generator")
+
+
+def _function_of(step: Any) -> object:
+    return _builder_config(step).generator if _is_generator(step) else getattr(step, "function", None)

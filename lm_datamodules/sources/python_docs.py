@@ -31,6 +31,8 @@ class PythonDocsSource(ParsedSource):
             or "code" (the library's source, without its docstrings).
     """
 
+    part: DocsPart
+
     def __init__(self, part: DocsPart, **settings: Any) -> None:
         super().__init__(**settings)
         if part not in get_args(DocsPart):

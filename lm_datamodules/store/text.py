@@ -2,17 +2,16 @@
 
 import logging
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import closing
 from typing import Any
 
 from lm_datamodules.documents import Chat, Remark, Skipped
 from lm_datamodules.errors import SourceError, printable
-from lm_datamodules.files.memo import digest
+from lm_datamodules.migrations.source_keys import KeyedSource, keyed_source
 from lm_datamodules.migrations.stores import StoreMigration
-from lm_datamodules.sources.base import Source, parses_special_tokens, qualified_name, with_scores
+from lm_datamodules.sources.base import Source, parses_special_tokens, with_scores
 from lm_datamodules.sources.records import Score
 from lm_datamodules.store.build import Target, build, is_ready
 from lm_datamodules.store.checking import SAMPLED, checked_documents
@@ -21,7 +20,7 @@ from lm_datamodules.store.manifest import READER_VERSION, Manifest, Need, load_m
 from lm_datamodules.store.parts import TRAIN, VAL, Holdout, decide_holdout, route
 from lm_datamodules.store.piece import Encoder
 from lm_datamodules.store.reader import Store, fetch
-from lm_datamodules.store.split import Split, SplitBuilder, SplitName, SplitSpec
+from lm_datamodules.store.split import Split, SplitName, SplitSpec
 from lm_datamodules.tokenization.parsing import ParsingTokenizer
 
 logger = logging.getLogger("lm_datamodules")
@@ -32,14 +31,20 @@ class TextSplitBuilder:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.has_name_clash = False  # See `disambiguate_class_names`.
 
     def prepare(self, spec: SplitSpec, executor: Executor | None, local_copy: bool) -> None:
         cache = spec.cache
         encoder = self._encoder(spec)
         label = spec.settings.name if spec.split == "train" else f"{spec.settings.name} ({spec.split})"
-        with StoreMigration(self.source, encoder, spec, self._targets(spec)).stores_to_build() as targets:
-            build(self.source, encoder, spec.holdout, targets, cache.stores, executor, label)
+        source, _, is_old = self._keyed(spec)
+        if is_old:
+            logger.warning(
+                "%s: going on with the store that an earlier release gave %s, since the checkpoint was "
+                "trained on it. A new run gets another, which follows the source's code and files",
+                *(spec.settings.label, source.describe()),
+            )
+        with StoreMigration(source, encoder, spec, self._targets(spec)).stores_to_build() as targets:
+            build(source, encoder, spec.holdout, targets, cache.stores, executor, label)
             for target in targets.values():
                 folder = cache.stores / target.key
                 mirror = cache.mirror / target.key
@@ -50,14 +55,16 @@ class TextSplitBuilder:
 
     def open(self, spec: SplitSpec) -> dict[SplitName, Split]:
         targets = self._targets(spec)
-        chosen = StoreMigration(self.source, self._encoder(spec), spec, targets).stores_to_open()
+        source, _, is_old = self._keyed(spec)
+        chosen = StoreMigration(source, self._encoder(spec), spec, targets).stores_to_open()
+        is_outdated = chosen.is_outdated or is_old
         splits: dict[SplitName, Split] = {}
         for side, target in targets.items():
             store = Store(spec.cache.mirror / chosen.targets[side].key, target.need)
             # An identity stands for the source and the settings, whichever folder holds their tokens.
             identity = target.recipe | {"tokens": store.stream.tokens}
             splits["val" if side == VAL else spec.split] = Split(
-                store.stream, identity, self.source.describe(), spec.tokenizer, store, chosen.is_outdated
+                store.stream, identity, self.source.describe(), spec.tokenizer, store, is_outdated
             )
         return splits
 
@@ -95,7 +102,7 @@ class TextSplitBuilder:
         hashes = (int(value) for shard_hashes in split.store.columns("hash") for value in shard_hashes)
         left = split.store.documents
         score = math.nan
-        for reader in with_scores(self.source, column).readers():
+        for reader in with_scores(self._keyed(spec).source, column).readers():
             with closing(checked_documents(reader, tokenizer, self.source.on_error == "skip")) as documents:
                 for item in route(documents, holdout, tokenizer):
                     if isinstance(item, Score):
@@ -125,15 +132,18 @@ class TextSplitBuilder:
             ParsingTokenizer(tokenizer) if parses_special_tokens(self.source) else tokenizer, bos_id, eos_id
         )
 
-    def _targets(self, spec: SplitSpec) -> dict[str, Target]:
+    def _keyed(self, spec: SplitSpec) -> KeyedSource:
+        def store_keys(identity: dict[str, Any]) -> list[str]:
+            return [target.key for target in self._targets(spec, identity).values()]
+
+        return keyed_source(self.source, spec.checkpoint_stores, store_keys)
+
+    def _targets(self, spec: SplitSpec, source_identity: dict[str, Any] | None = None) -> dict[str, Target]:
         """The stores to fill, by side. Without a holdout, all of the source is on the training side."""
         settings = spec.settings
         encoder = self._encoder(spec)
-        source_identity = self.source.identity()
-        if self.has_name_clash:
-            source_identity = source_identity | {"class": qualified_name(type(self.source))}
         recipe: dict[str, Any] = {
-            "source": source_identity,
+            "source": source_identity or self._keyed(spec).identity,
             "tokenizer": spec.tokenizer.fingerprint,
             "bos_id": encoder.bos_id,
             "eos_id": encoder.eos_id,
@@ -148,7 +158,6 @@ class TextSplitBuilder:
                 "split": of,
                 "source": self.source.describe().encode(errors="backslashreplace").decode(),
                 "tokenizer": spec.tokenizer.name,
-                "class": qualified_name(type(self.source)),
                 **READER_VERSION,
             }
             return Target(recipe | rule, needs.get(of, Need()), about)
@@ -163,16 +172,8 @@ class TextSplitBuilder:
         }
 
     def _report(self, manifest: Manifest, label: str) -> None:
-        """Log what the user should know of a store: who built it, what was skipped, how it holds out."""
+        """Log what the user should know of a store: what was skipped, and how it holds out."""
         source = self.source
-        present = qualified_name(type(source))
-        maker = manifest.about.get("class", present)
-        if "class" in manifest.recipe["source"] and maker != present:
-            logger.warning(
-                "%s: %s takes the tokens that %s stored under the same name and fingerprint. If it "
-                "gives other text, change its fingerprint",
-                *(label, present, maker),
-            )
         if skipped := manifest.skipped:
             counts = ", ".join(f"{count:,} ({reason})" for reason, count in skipped.most_common())
             logger.warning("%s: records skipped in %s: %s", label, source.describe(), counts)
@@ -186,25 +187,6 @@ class TextSplitBuilder:
                 "%s: %s is too small for `val_fraction` to split, so %s is held out",
                 *(label, source.describe(), held_out),
             )
-
-
-def disambiguate_class_names(builders: Iterable[SplitBuilder]) -> None:
-    """Put the module into the key of each source that would otherwise share its key with another class.
-
-    A key holds a class's bare name, and two unrelated classes may share both that and a fingerprint.
-    """
-    texts = [builder for builder in builders if isinstance(builder, TextSplitBuilder)]
-    classes = {type(builder.source) for builder in texts}
-    classes_named = Counter(kind.__name__ for kind in classes)
-    by_key: dict[tuple[str, str], list[TextSplitBuilder]] = defaultdict(list)
-    for builder in texts:
-        name = type(builder.source).__name__
-        if classes_named[name] > 1:
-            by_key[name, digest(builder.source.identity())].append(builder)
-    for group in by_key.values():
-        is_clash = len({type(builder.source) for builder in group}) > 1
-        for builder in group:
-            builder.has_name_clash = is_clash
 
 
 def _template_tokens(spec: SplitSpec) -> dict[str, str | None]:

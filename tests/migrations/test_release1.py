@@ -30,7 +30,14 @@ def test_every_kind_of_source_keeps_its_keys_and_batches(source, request):
     if source.startswith("hub"):
         cases.publish(request.getfixturevalue("hub"))
     for mode, expected in frozen("sources")[source].items():
-        assert cases.served(ready(cases.lone(source, mode))) == expected, mode
+        data = ready(cases.lone(source, mode))
+        if source in ("custom", "subclass"):  # Their keys now hold their code, unless a run needs the old.
+            assert cases.served(data)["keys"] != expected["keys"]
+            loader = data.train_dataloader(epoch=0)
+            position = loader.state_dict()
+            position["identity"] |= {"begun": [], "stages": {}, "outdated": expected["keys"]}
+            loader.load_state_dict(position)
+        assert cases.served(data) == expected, mode
 
 
 @pytest.mark.parametrize("name", frozen("curricula"))

@@ -8,7 +8,7 @@ from pathlib import Path
 import jsonargparse
 import pytest
 
-from lm_datamodules.errors import LMDataWarning, SourceError
+from lm_datamodules.errors import SourceError
 from lm_datamodules.files import local
 from lm_datamodules.sources import FileSource, Source, files
 from tests.support.reading import items, texts, write
@@ -31,13 +31,6 @@ def test_folders_and_globs_are_sorted_and_lists_are_not(data):
     assert texts(FileSource(data)) == texts(FileSource(f"{data}/**/*.txt")) == ["a\n", "b\n", "sub/c\n"]
     assert texts(FileSource([data / "b.txt", f"file://{data}/a*"])) == ["b\n", "a\n"]
     assert texts(FileSource(write(data / "[x].txt", "x\n"))) == ["x\n"]
-
-
-def test_a_folder_says_what_it_leaves_out(data):
-    write(data / "wiki_00", "w\n")
-    with pytest.warns(LMDataWarning, match="wiki_00"):
-        assert "w\n" not in texts(FileSource(data))
-    assert "w\n" in texts(FileSource(data, format="text"))
 
 
 @pytest.mark.parametrize("name", ["*.jsonl", "absent.txt", "absent/a.txt"])

@@ -3,7 +3,6 @@ import os
 
 import pytest
 
-from lm_datamodules.errors import LMDataWarning
 from lm_datamodules.sources import FileSource, finding
 from tests.support.reading import texts, write
 
@@ -34,23 +33,3 @@ def test_the_cache_files_beside_a_saved_data_set_are_not_its_rows(tmp_path):
     datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"text": "mapped"})
     assert len(list((tmp_path / "saved").glob("cache-*.arrow"))) == 1
     assert texts(FileSource(tmp_path / "saved")) == ["a", "b"]
-
-
-@pytest.mark.parametrize("ending", ["", "/**/*.txt"])
-@pytest.mark.parametrize(
-    "names",
-    [("wiki.train.txt", "wiki.valid.txt"), ("train/a.txt", "test/a.txt"), ("Train-0.txt", "Val-0.txt")],
-)
-def test_several_splits_in_one_source_get_a_warning(tmp_path, names, ending):
-    paths = [write(tmp_path / name, "text") for name in names]
-    with pytest.warns(LMDataWarning, match=f"several splits.*{names[1]}"):
-        FileSource(f"{tmp_path}{ending}").identity()
-    assert len(texts(FileSource(paths))) == 2
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("names", [("train/a.txt", "train/test.txt"), ("train.txt", "latest_values.txt")])
-def test_other_names_get_no_warning(tmp_path, names):
-    for name in names:
-        write(tmp_path / name, "text")
-    assert texts(FileSource(tmp_path)) == texts(FileSource(f"{tmp_path}/**/*.txt")) == ["text\n"] * 2

@@ -6,7 +6,7 @@ import pytest
 
 from lm_datamodules import HubSource
 from lm_datamodules.cli import main
-from lm_datamodules.errors import ConfigError, LMDataWarning, SourceError
+from lm_datamodules.errors import ConfigError, SourceError
 from tests.support.hub import card, hub_fixture, parquet, texts  # noqa: F401
 from tests.support.reading import lines_run
 
@@ -33,7 +33,7 @@ def attached(cache, **settings):
         ({"data_dir": "./data/en/", "split": "test"}, ["en/test"]),
         ({"data_files": "data/*/test.parquet"}, ["de/test", "en/test"]),
         ({"data_files": ["data/en/train.parquet", "data/de/train*"]}, ["en/train", "de/train"]),
-        ({"data_dir": "data/de", "data_files": "*"}, ["de/test", "de/train"]),
+        ({"data_dir": "data/de", "data_files": ["*"]}, ["de/test", "de/train"]),
         ({"data_files": {"train": "data/en/train*", "b": ["data/de/test*"]}, "split": "b"}, ["de/test"]),
     ],
 )
@@ -71,15 +71,23 @@ def test_naming_validation_files_leaves_the_training_key_alone(hub):
 
 
 @pytest.mark.parametrize("readme", [{}, {"README.md": b"---\nlicense: mit\n---\nTwo languages."}])
-def test_folders_that_nobody_chose_are_merged_with_a_warning_on_every_start(hub, cache, readme):
+def test_folders_that_nobody_chose_are_refused_on_every_start(hub, cache, readme):
     hub.push(REPO, by_folder() | readme)
-    with pytest.warns(LMDataWarning, match=r"2 folders.*'data/de', 'data/en'.*data_dir"):
-        assert texts(attached(cache)) == ["de/train", "en/train"]
-    with pytest.warns(LMDataWarning, match="2 folders"):
+    with pytest.raises(SourceError, match=r"2 folders.*'data/de', 'data/en'.*data_dir.*list"):
+        texts(attached(cache))
+    with pytest.raises(SourceError, match="2 folders"):
         attached(cache).contents()
+    assert texts(attached(cache, data_files=["data/*/train.parquet"])) == ["de/train", "en/train"]
 
 
-def test_folders_that_the_card_chose_get_no_warning(hub):
+@pytest.mark.parametrize("settings", [{}, {"data_dir": "data"}, {"data_files": "data/*"}])
+def test_held_out_files_that_would_join_the_training_split_are_refused(hub, settings):
+    hub.push(REPO, {f"data/{name}.parquet": parquet([{"text": name}]) for name in ("corpus", "heldout")})
+    with pytest.raises(SourceError, match=r"several splits.*'heldout.parquet'.*data_files"):
+        texts(HubSource(REPO, **settings))
+
+
+def test_folders_that_the_card_chose_are_joined(hub):
     hub.push(REPO, by_folder() | {"README.md": card({"default": {"train": "data/*/train*"}})})
     assert texts(HubSource(REPO)) == ["de/train", "en/train"]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from lm_datamodules.errors import LMDataWarning, SourceError
+from lm_datamodules.errors import SourceError
 from lm_datamodules.sources.kinds import is_token_path
 from tests.support.token_files import nanogpt, write
 
@@ -29,11 +29,11 @@ def test_text_that_is_named_like_a_description_is_not_passed_over(tmp_path, name
         is_token_path(tmp_path)
 
 
-def test_larger_files_of_no_known_format_are_warned_of(tmp_path):
+def test_larger_files_of_no_known_format_are_refused(tmp_path):
     write(tmp_path / "part-00000", b"Some text. " * 9000)
     np.save(tmp_path / "labels.npy", np.arange(20))
-    with pytest.warns(LMDataWarning, match="left out are larger: .*part-00000"):
-        assert is_token_path(tmp_path)
+    with pytest.raises(SourceError, match=r"larger files that may be text: .*part-00000"):
+        is_token_path(tmp_path)
 
 
 def test_files_that_describe_the_tokens_are_not_taken_for_text(tmp_path):
@@ -42,5 +42,4 @@ def test_files_that_describe_the_tokens_are_not_taken_for_text(tmp_path):
         write(tmp_path / name, b"[]")
     assert is_token_path(tmp_path)
     write(tmp_path / "executor.json", b'{"tasks": 4}')
-    with pytest.warns(LMDataWarning, match="executor.json is taken to describe the token files"):
-        assert is_token_path(tmp_path)
+    assert is_token_path(tmp_path)

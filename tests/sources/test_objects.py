@@ -23,8 +23,8 @@ from tests.support.reading import items, texts
 def test_every_kind_of_iterable_can_be_read_twice(tmp_path, make):
     source = IterableSource(make(["a", {"text": "b"}]), cache_key="v1")
     source.attach(tmp_path)
-    assert source.identity() == IterableSource([], cache_key="v1").identity()
-    assert source.identity() != IterableSource([], cache_key="v2").identity()
+    assert source.identity() == IterableSource(make(["a", {"text": "b"}]), cache_key="v1").identity()
+    assert source.identity() != IterableSource(make(["a", {"text": "b"}]), cache_key="v2").identity()
     assert texts(source, pickled=False) == texts(source, pickled=False) == ["a", "b"]
 
 

@@ -98,7 +98,6 @@ def test_a_subclass_still_shares_its_parents_text():
         two_stages(parent(), Upper(), val_fraction=0.2)
 
 
-def test_a_store_that_a_namesake_built_is_not_taken_without_a_word(caplog):
+def test_a_store_that_a_namesake_built_is_not_taken():
     support.stage(source=custom("Notes", "A", "mine")())
-    support.stage(source=custom("Notes", "B", "yours")())
-    assert "yours.Notes takes the tokens that mine.Notes stored" in caplog.text
+    assert support.letter_of(support.tokens(support.stage(source=custom("Notes", "B", "yours")()))) == "B"

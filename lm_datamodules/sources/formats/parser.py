@@ -14,8 +14,13 @@ from lm_datamodules.sources.formats import streams
 from lm_datamodules.sources.formats.arrow import arrow_records, parquet_cuts, parquet_records, unbuffered
 from lm_datamodules.sources.formats.csv import TableSettings, csv_records
 from lm_datamodules.sources.formats.json import json_layout, json_records, jsonl_records
+from lm_datamodules.sources.formats.tables import with_table_rows
 from lm_datamodules.sources.formats.text import Blocks, text_records
+from lm_datamodules.sources.formats.wiki import is_wiki, wiki_records
 from lm_datamodules.sources.records import Record, Selection
+
+# Raised when a file comes to give other records, so that remembered counts and cuts aren't used.
+PARSER_VERSION = 2
 
 _COLUMNAR = ("parquet", "arrow")
 _NOT_DATA = {
@@ -69,6 +74,7 @@ class Parser:
     encoding: str | None
     selection: Selection
     table: TableSettings
+    finds_tables: bool = True  # Whether a JSON file that is one table of pandas' gives its rows.
 
     def read(self, spans: Iterable[Span]) -> Iterator[Record]:
         for span in spans:
@@ -93,10 +99,15 @@ class Parser:
                 return self._columnar_records(kind, file if in_place else blocks, origin)
             head, blocks = streams.peek(self._clean(span, blocks))
             kind = self._text_format(kind, head, origin)
-        if kind == "jsonl":
-            return jsonl_records(blocks, origin, span.line)
-        if kind == "json":
-            return json_records(blocks, origin, find_chats=not self.selection.reading.is_named)
+        if kind in ("json", "jsonl"):
+            if kind == "jsonl":
+                records = jsonl_records(blocks, origin, span.line)
+            else:
+                records = json_records(blocks, origin, find_chats=not self.selection.reading.is_named)
+            is_whole = not span.start and span.stop is None
+            return with_table_rows(records) if is_whole and self.finds_tables else records
+        if kind == "wiki":
+            return wiki_records(blocks, origin, self.split, self.separator)
         if kind == "csv":
             return csv_records(blocks, origin, self.selection, self.table)
         return text_records(
@@ -124,6 +135,8 @@ class Parser:
     def _text_format(self, named: str | None, head: bytes, origin: str) -> str:
         if named in ("json", "jsonl"):
             return json_layout(head, named)
+        if named in (None, "text") and self.split != "file" and is_wiki(head):
+            return "wiki"
         if named is not None:
             return named
         if b"\0" in head:

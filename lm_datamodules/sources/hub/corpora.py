@@ -1,7 +1,7 @@
 """Sources for the two presets whose rows on the Hub are not their documents."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from lm_datamodules.documents import Chat, Document, LongText, PieceReader, Remark
 from lm_datamodules.errors import BadRecordError, SourceError
-from lm_datamodules.sources.base import Source, parses_special_tokens
+from lm_datamodules.sources.base import BaseSource, Source, for_training, parses_special_tokens
 from lm_datamodules.sources.hub.layout import HubLayout
 from lm_datamodules.sources.hub.source import HubSource
 from lm_datamodules.sources.parsed import ParsedSource
@@ -70,6 +70,9 @@ class WikiTextArticles(ParsedSource):
 
     def adopt(self, pin: Any) -> None:
         self.lines.adopt(pin)
+
+    def _for_training(self, held_out: Sequence[BaseSource]) -> Source:
+        return WikiTextArticles(for_training(self.lines, held_out))
 
     def _parsed(self, piece: None) -> RecordReader:
         # One piece, because an article can run on into the next file.

@@ -76,10 +76,11 @@ class FilePiece:
 
     def records(self, selection: Selection) -> Iterator[Record]:
         split = _TEXT_SPLITS[self.options.get("sample_by", "line")]
-        parser = Parser(split, END_OF_TEXT, self.options.get("encoding"), selection, self.table)
+        field = self.options.get("field")
+        encoding = self.options.get("encoding")
+        parser = Parser(split, END_OF_TEXT, encoding, selection, self.table, finds_tables=field is None)
         is_zip = self.file.path.lower().endswith(".zip")
         with iterating(self._unzipped(parser) if is_zip else self._parsed(parser, self.file)) as records:
-            field = self.options.get("field")
             yield from records if field is None else _within(field, records)
 
     def _parsed(self, parser: Parser, file: "HubFile | _Member") -> Iterator[Record]:

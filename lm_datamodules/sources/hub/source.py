@@ -3,15 +3,15 @@
 import copy
 import posixpath
 import re
-import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from lm_datamodules.errors import ConfigError, LMDataWarning, SourceError, list_some, printable
+from lm_datamodules.errors import ConfigError, SourceError, list_some, printable
 from lm_datamodules.files.memo import digest
 from lm_datamodules.files.names import redact
 from lm_datamodules.sources.formats.csv import TableSettings, checked_table
+from lm_datamodules.sources.formats.parser import PARSER_VERSION
 from lm_datamodules.sources.hub import pieces as hub_pieces
 from lm_datamodules.sources.hub.client import HubFile
 from lm_datamodules.sources.hub.layout import HubLayout, find_layout
@@ -26,6 +26,7 @@ from lm_datamodules.sources.hub.subset import (
 )
 from lm_datamodules.sources.parsed import ParsedSource
 from lm_datamodules.sources.records import RecordReader
+from lm_datamodules.sources.splits import held_out_names, mixed_splits
 
 
 class HubSource(ParsedSource):
@@ -47,6 +48,18 @@ class HubSource(ParsedSource):
         quoting: Whether double quotes in CSV or TSV files enclose fields, or are just text.
     """
 
+    # Declared, so that `cache_state` can tell them from a subclass's own.
+    repo: str
+    config: str | None
+    split: str
+    val_split: str | None
+    test_split: str | None
+    revision: str | None
+    data_dir: str | None
+    data_files: DataFiles | None
+    _pin: Pin
+    _owns_pin: bool
+    _layouts: dict[str, HubLayout]
     _table = TableSettings()
     # For a subclass that reads other files than the card names.
     _data_files: str | None = None
@@ -104,8 +117,7 @@ class HubSource(ParsedSource):
         self._table = checked_table(columns, quoting)
         self._pin = Pin(repo, revision or "main")
         self._owns_pin = True
-        self._warned = False
-        self._layouts: dict[str, HubLayout] = {}
+        self._layouts = {}
 
     def attach(self, cache_dir: Path, refresh: bool = False) -> None:
         super().attach(cache_dir, refresh)
@@ -165,7 +177,7 @@ class HubSource(ParsedSource):
         return self._table.identity()
 
     def _layout(self) -> object:
-        return [hub_pieces.PIECE_BYTES, *self._named_columns()]
+        return [hub_pieces.PIECE_BYTES, PARSER_VERSION, *self._named_columns()]
 
     def _record_counts(self, pieces: list[RecordReader]) -> list[int]:
         """Parquet's footers have them, which spares `fraction_range` a download of everything."""
@@ -182,31 +194,38 @@ class HubSource(ParsedSource):
         files = self.data_files or self._data_files
         return HubSubset(self.repo, self._pin.commit(), self.config, files, self.data_dir)
 
-    def _found_layout(self) -> HubLayout:
+    def _unchecked_layout(self) -> HubLayout:
         subset = self._subset()
         if (commit := subset.commit) not in self._layouts:
             self._layouts[commit] = self._memo.get("hub-layout", subset.key, partial(find_layout, subset))
-        layout = self._layouts[commit]
+        return self._layouts[commit]
+
+    def _found_layout(self) -> HubLayout:
+        layout = self._unchecked_layout()
         # All three now, so that a wrong name doesn't wait until the training split is tokenized.
         for name in (self.split, self.val_split, self.test_split):
             if name is not None and name not in layout["splits"]:
                 raise SourceError(
-                    f"{self.repo} has no split {name!r} at {commit[:8]}. It has "
+                    f"{self.repo} has no split {name!r} at {self._pin.commit()[:8]}. It has "
                     f"{list_some(layout['splits'])}. If it is newer, run `lightning prepare --refresh`."
                 )
-        if layout.get("guessed") and not self._warned:
-            self._warned = True
-            self._warn_of_merged_folders([path for path, _ in layout["splits"][self.split]])
+        self._check_files([path for path, _ in layout["splits"][self.split]], layout.get("guessed", False))
         return layout
 
-    def _warn_of_merged_folders(self, paths: list[str]) -> None:
-        if len(folders := sorted({posixpath.dirname(path) or "." for path in paths})) > 1:
-            warnings.warn(
+    def _check_files(self, paths: list[str], is_guessed: bool) -> None:
+        """Unless the card or a list names them, a split's files must not be several corpora or splits."""
+        remedy = "To join them all, or to resume a run that did, give data_files a list of paths or globs"
+        folders = sorted({posixpath.dirname(path) or "." for path in paths})
+        if is_guessed and len(folders) > 1:
+            raise SourceError(
                 printable(
-                    f"The card of {self.repo} doesn't say which files to read, so {len(folders):,} "
-                    f"folders are read as the one split {self.split!r}: {list_some(folders, 8)}. "
-                    "Choose one with data_dir. To read several with no warning, name them in data_files."
-                ),
-                LMDataWarning,
-                stacklevel=2,
+                    f"The card of {self.repo} doesn't say which files to read, so {len(folders):,} folders "
+                    f"would be read as the one split {self.split!r}: {list_some(folders, 8)}. Choose one "
+                    f"with data_dir. {remedy}: [{list_some(paths, 4)}]."
+                )
             )
+        given = self.data_files.get(self.split) if isinstance(self.data_files, dict) else self.data_files
+        is_by_name = is_guessed or isinstance(given, str) or (self.data_dir and given is None)
+        if is_by_name and (held_out := held_out_names(paths, is_trained=self.split == "train")):
+            remedy = f"Give each split its own files in data_files. {remedy}."
+            raise mixed_splits(self.describe(), paths, held_out, remedy)
