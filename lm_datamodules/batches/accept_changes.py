@@ -115,7 +115,7 @@ def accept(
 def with_new_settings(old: StageSchedule, decision: Decision, new: StageSchedule) -> StageSchedule:
     """`old` up to the decision's row. `new` is the stage as its new settings would run it from its start."""
     at = decision.epoch - old.epochs[0].index
-    old = old.repeated_beyond(at)
+    old = old.repeated_beyond(at).carried_to(at, decision.row)
     new = new.repeated_beyond(at)
     stage = replace(
         old,

@@ -15,7 +15,7 @@ from lm_datamodules.files.memo import digest
 from lm_datamodules.sampling.batching import EvaluationBatching, TrainingBatching
 from lm_datamodules.sampling.epoch import EpochShape
 from lm_datamodules.sampling.passes import DrawKey, WindowLayout
-from lm_datamodules.settings import SharedSettings, StageSettings
+from lm_datamodules.settings import MOST_BATCH_TOKENS, CorpusSettings, SharedSettings, StageSettings
 from lm_datamodules.store.corpus import CorpusSources
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.store.sharing import check_tiny_holdouts
@@ -154,6 +154,7 @@ class OpenCorpora:
     def batching(self, epoch: EpochShape, run: RunSettings, first_row: int = 0) -> TrainingBatching:
         stage = epoch.stage
         size = stage.rows_per_process(epoch.seq_len, run.processes)
+        _check_batch(size, epoch.seq_len, "batch_size", stage)
         accumulation = run.accumulation_in(epoch.index)
         limit = run.limit_train_batches
         batching = TrainingBatching(
@@ -179,6 +180,7 @@ class OpenCorpora:
         size = corpus.val_batch_size or stage.rows_per_process(stage.lengths[-1], run.processes)
         if corpus.val_batch_size is None and stage.tokens_per_batch is not None:
             size = max(1, size * stage.lengths[-1] // seq_len)
+        _check_batch(size, seq_len, "val_batch_size", corpus)
         return EvaluationBatching(rows, size, run.processes)
 
     def having(self, split: SplitName) -> list[str]:
@@ -260,3 +262,11 @@ class OpenCorpora:
             if each.max_passes
         ]
         return {name: cap for cap, name in sorted(caps, reverse=True)}
+
+
+def _check_batch(rows: int, seq_len: int, setting: str, of: CorpusSettings) -> None:
+    if rows * seq_len > MOST_BATCH_TOKENS:
+        raise ConfigError(
+            f"a batch of {rows:,} rows of {seq_len:,} tokens is over the limit of {MOST_BATCH_TOKENS:,} "
+            f"tokens on a process. Lower `{setting}` or `seq_len`."
+        ).about(of)

@@ -19,10 +19,9 @@ from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.batches.windows import Windows
 from lm_datamodules.documents import IGNORED
-from lm_datamodules.errors import ConfigError
 from lm_datamodules.ragged import Ints, ranges
 from lm_datamodules.sampling.batching import EvaluationBatching, TrainingBatching
-from lm_datamodules.settings import MOST_BATCH_TOKENS, BatchFormat
+from lm_datamodules.settings import BatchFormat
 from lm_datamodules.store.split import SplitName
 
 Batch = dict[str, torch.Tensor] | tuple[torch.Tensor, torch.Tensor]
@@ -80,12 +79,6 @@ class Batches(Dataset[Batch]):
         )
 
     def __post_init__(self) -> None:
-        size, seq_len = self.batching.batch_size, self.windows[0].seq_len
-        if size * seq_len > MOST_BATCH_TOKENS:
-            raise ConfigError(
-                f"A batch of {size:,} rows of {seq_len:,} tokens is over the limit of {MOST_BATCH_TOKENS:,} "
-                "tokens on a process. Lower `batch_size`, `val_batch_size` or `seq_len`."
-            )
         spans = max(each.spans_per_row for each in self.windows)
         rows = min(_BLOCK_ROWS, _BLOCK_TOKENS // self.windows[0].seq_len, _BLOCK_SPANS // spans)
         self._per_block = max(1, rows // self.batching.batch_size)

@@ -272,8 +272,8 @@ class BaseDataModule(FrozenSettings, LightningDataModule, ABC):
     def train_dataloader(self, epoch: int | None = None) -> TrainingLoader:
         """This rank's batches of `epoch`, which a plain loop over several epochs has to give.
 
-        Unset, it is the Trainer's epoch. Without a Trainer, the loader of a lone stage that repeats then
-        serves the next epoch each time that it has been read to its end.
+        Unset, it is the Trainer's epoch. Without a Trainer, a lone stage that repeats then moves on to the
+        next epoch each time that one has been read to its end, from the same loader or a new one.
         """
         state = self.state
         workers, pin_memory = self._loader_settings()
@@ -291,9 +291,10 @@ class BaseDataModule(FrozenSettings, LightningDataModule, ABC):
         if not isinstance(self._steering, PlainLoop):
             self._steering = PlainLoop(state)
         moves_on = epoch is None and self._endless
+        index = self._steering.next_epoch if moves_on else epoch or 0
         settings = self._run_settings()
         loader = TrainingLoader(
-            state, settings, epoch or 0, 0, workers, pin_memory, moves_on, self._steering.reading
+            state, settings, index, 0, workers, pin_memory, moves_on, self._steering.reading
         )
         self._steering.made(loader)
         return loader

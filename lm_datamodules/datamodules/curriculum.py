@@ -73,7 +73,8 @@ class CurriculumDataModule(BaseDataModule):
                         f"Stage '{stage.name}' sets `{setting.name}` to {own!r}, but all stages use the "
                         f"curriculum's. Set it on the curriculum, and to {setting.default} here."
                     )
-        self._freeze(arguments)
+        # A subclass may well keep a `batch_size` that it has passed on to its stages.
+        self._freeze(arguments, parts=(StageDataModule,) if type(self) is CurriculumDataModule else ())
 
     def val_dataloader(self) -> dict[str, Loader]:
         """Every corpus's validation loader, by name, whichever stage is training."""

@@ -14,8 +14,9 @@ _SHARES = ("mix", "replay_from", "replay_ratio")
 class FrozenSettings:
     """A subclass may still keep an argument that it has passed on, under the same name."""
 
-    def _freeze(self, arguments: Mapping[str, Any]) -> None:
-        self._setting_names = _settings_of(type(self).__mro__)
+    def _freeze(self, arguments: Mapping[str, Any], parts: tuple[type, ...] = ()) -> None:
+        """The settings of `parts`, the classes that it holds, are refused too."""
+        self._setting_names = _settings_of(type(self).__mro__ + parts)
         self._arguments = {name: plain(arguments[name]) for name in self._setting_names & set(arguments)}
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -27,7 +28,7 @@ class FrozenSettings:
             super().__setattr__(name, value)
 
     def _refusal(self, setting: str) -> ConfigError:
-        remedy = f"Build the {type(self).__name__} with the new value."
+        remedy = f"Build the {type(self).__name__} anew, with the new value."
         if setting in _SHARES:
             remedy += " During training, call `set_mix` on the Trainer's DataModule."
         error = ConfigError(f"Setting `{setting}` would change no batch. {remedy}")

@@ -25,7 +25,7 @@ from lm_datamodules.sampling.schedule import Schedule
 # has more rows than this.
 _FEW = 16
 
-Cursor = CorpusCursor | PackedCursor
+AnyCursor = CorpusCursor | PackedCursor
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class _LaidOut(NamedTuple):
     """What an epoch reads from each position, and where all positions stand after it."""
 
     reads: dict[Hashable, CorpusSlices]
-    cursors: dict[Hashable, Cursor]
+    cursors: dict[Hashable, AnyCursor]
 
 
 class Order:
@@ -268,7 +268,7 @@ class Order:
         return self._chunks[key]
 
     def _notes_on_bins(
-        self, layout: WindowLayout, cursor: Cursor, by_epoch: dict[int, list[PassSlice]]
+        self, layout: WindowLayout, cursor: AnyCursor, by_epoch: dict[int, list[PassSlice]]
     ) -> Iterator[str]:
         count = len(layout.bins) + 1
         reached = 1 + bisect_left(layout.bins, cursor.passes * layout.size)

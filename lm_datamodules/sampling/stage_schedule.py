@@ -1,5 +1,6 @@
 """One stage's epochs, as configured and then as each decision leaves them. No row behind a decision moves."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -31,6 +32,8 @@ class StageSchedule:
         shares: Each corpus's mean share, as configured.
         notes: A sentence for each of those that is not served.
         caps: What was left under the caps when the stage began.
+        carried: The fractions of a row that were owed at `carried_at`, an epoch and the rows before it there.
+            None under the rules of a run that drops them at a decision.
         owed: The fractions of a row that the stage, as configured, carries over to later ones.
         capped: The corpora whose shares a cap holds down.
         repeats: Whether the last epoch repeats for ever. No decision is then in that one.
@@ -52,6 +55,8 @@ class StageSchedule:
     owed: dict[str, float]
     capped: list[str]
     repeats: bool
+    carried: dict[str, float] | None
+    carried_at: tuple[int, int] = (0, 0)
     since: int = 0
     has_own_mix: bool = False
     is_remixed: bool = False
@@ -78,6 +83,7 @@ class StageSchedule:
         wanted = rows_wanted(stage, [layouts[length].windows for length in stage.seq_lens], rounds_each_epoch)
         shares = _mean_shares(stage, wanted)  # Before a cap changes them.
         caps = previous.caps_after() if previous else Caps()
+        carried = previous.owed if previous else {}
         allocator = Allocator(
             stage,
             stage.drawn,
@@ -85,7 +91,7 @@ class StageSchedule:
             wanted.__getitem__,
             layout_of,
             caps.copy(),
-            carried=previous.owed if previous else {},
+            carried=carried,
             rounds_each_epoch=rounds_each_epoch,
             may_shrink=stage.tokens_per_epoch is None,
         )
@@ -110,6 +116,7 @@ class StageSchedule:
             owed=allocator.carried,
             capped=allocator.capped,
             repeats=repeats,
+            carried=carried if rules.carry_remainders else None,
         )
 
     def caps_after(self, epochs: int | None = None) -> Caps:
@@ -131,9 +138,8 @@ class StageSchedule:
         epoch = stage.epochs[at]
         if decision.kind == "set_mix":
             mixing = self.stage.with_mix(decision.mix or {})
-            return replace(stage, mixing=mixing, since=epoch.tokens_at(row), has_own_mix=True).remixed(
-                at, row
-            )
+            stage = replace(stage.carried_to(at, row), mixing=mixing, since=epoch.tokens_at(row))
+            return replace(stage, has_own_mix=True).remixed(at, row)
         if decision.kind == "skip":
             epoch = replace(epoch, skipped=epoch.skipped.added(row, decision.rows))
             epochs = (*stage.epochs[:at], epoch, *stage.epochs[at + 1 :])
@@ -146,6 +152,27 @@ class StageSchedule:
             stage = replace(stage, cools_down=True, is_remixed=self.is_remixed or self.stage.is_ramped)
         later = () if self.repeats else stage.epochs[at + 1 :]
         return replace(stage, repeats=False, ended=True).emptied(stage.epochs[: at + 1], later)
+
+    def carried_to(self, at: int, row: int) -> "StageSchedule":
+        """With what the present shares have asked for up to this row of epoch `at`, and not been given."""
+        if self.carried is None:
+            return self
+        owed = defaultdict(float, self.carried)
+        first, start = self.carried_at
+        end = self.epochs[at].size_before(row)
+        for number in range(first, at + 1):
+            stop = end if number == at else self.epochs[number].size
+            asked = _rows_wanted_between(self.mixing, self.epochs, self.since, number, start, stop)
+            for name, rows in zip(self.mixing.drawn, asked.cumsum(axis=0)[-1].tolist(), strict=True):
+                owed[name] += rows
+            draws, segments = self.allocations[number]
+            served = np.subtract(segments.counts_before(stop), segments.counts_before(start))
+            for draw, rows in zip(draws, served.tolist(), strict=True):
+                owed[draw.key.corpus] -= rows
+            start = 0
+        # More than a row is missing only where a cap has held a share down, and that isn't made up for.
+        carried = {} if self.capped else {name: min(1.0, max(-1.0, rows)) for name, rows in owed.items()}
+        return replace(self, carried=carried, carried_at=(at, end))
 
     def remixed(self, at: int, row: int) -> "StageSchedule":
         """From this row of epoch `at` on, the epochs keep their sizes and get the shares of `mixing`."""
@@ -160,7 +187,7 @@ class StageSchedule:
             caps = self.caps_after(at)
             caps.take(behind.cut(start).draws)
         wanted = partial(_rows_wanted_from, self.mixing, self.epochs, self.since, at, start)
-        allocator = Allocator(self.mixing, names, lengths, wanted, self.layout_of, caps)
+        allocator = Allocator(self.mixing, names, lengths, wanted, self.layout_of, caps, carried=self.carried)
         settled = (*self.allocations.first(at), behind.spliced(start, allocator[0]))
         return replace(
             self,
@@ -230,15 +257,19 @@ def _rows_wanted_from(
     mixing: StageSettings, epochs: Sequence[EpochShape], since: int, at: int, start: int, number: int
 ) -> Floats:
     """What the shares ask for in the `number`-th epoch from `at` on. The first counts from row `start`."""
-    epoch = epochs[at + number]
-    behind = 0 if number else start
-    if epoch.size == behind:
-        return _no_rows(mixing, number)
+    stop = epochs[at + number].size
+    return _rows_wanted_between(mixing, epochs, since, at + number, 0 if number else start, stop)
+
+
+def _rows_wanted_between(
+    mixing: StageSettings, epochs: Sequence[EpochShape], since: int, at: int, start: int, stop: int
+) -> Floats:
+    if start == stop:
+        return _no_rows(mixing, at)
+    epoch = epochs[at]
     ramp_tokens = max(1, epochs[-1].tokens_after - since)
-    begins = epoch.tokens_before + behind * epoch.seq_len - since
-    return rows_asked(
-        mixing, epoch.size - behind, begins / ramp_tokens, (epoch.tokens_after - since) / ramp_tokens
-    )
+    begins, ends = (epoch.tokens_before + row * epoch.seq_len - since for row in (start, stop))
+    return rows_asked(mixing, stop - start, begins / ramp_tokens, ends / ramp_tokens)
 
 
 def _no_rows(mixing: StageSettings, number: int) -> Floats:

@@ -51,7 +51,8 @@ class _Budget:
     def _steps_for_chat(self) -> int:
         """A sound template may go through the whole chat again for each message."""
         messages = self._variables["messages"]
-        return len(messages) * len(str([messages, self._variables.get("tools")]))
+        characters = len(str([messages, self._variables.get("tools")]))
+        return len(messages) * (10 * len(messages) + 4 * characters // CHARACTERS_PER_STEP) + characters
 
 
 # Unset while Jinja compiles. It takes the LookupError to mean that a value is not a constant.

@@ -240,7 +240,7 @@ def _modified(path: str) -> float:
 def data_behind(path: str) -> tuple[dict[str, str], frozenset[str]]:
     """The commit at which a checkpoint's run read each branch of the Hub, and the stores that it keeps."""
     try:
-        saved = read_checkpoint(path)[CHECKPOINT_KEY]
+        saved = read_checkpoint(path)[CHECKPOINT_KEY] or {}
         return dict(saved["commits"]), frozenset(saved["identity"]["outdated"])
     except (LMDataError, OSError, KeyError):  # Loading it will say what is wrong, or name the other data.
         return {}, frozenset()

@@ -22,6 +22,12 @@ class PlainLoop:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_loader": None}
 
+    @property
+    def next_epoch(self) -> int:
+        """Where a new loader of a stage that repeats begins: after the epochs that were read to their end."""
+        last = self._loader
+        return last.epoch + last.place.epoch_done if last is not None and last.moves_on else 0
+
     def made(self, loader: TrainingLoader) -> None:
         """One that is made in mid-epoch, such as for its length, isn't where the loop stands."""
         last = self._loader

@@ -67,6 +67,11 @@ def test_the_limit_grows_with_the_chat():
     assert render(template, {"messages": messages}) == "a" * 70_000
 
 
+def test_but_far_less_than_its_length_for_each_message():
+    with pytest.raises(TokenizerError, match=r"limit of 4,\d{3},\d{3} steps"):
+        render(compile_template("{{ 'a' * 10**9 }}"), {"messages": [user("a" * 2000)] * 200})
+
+
 def test_a_loop_counts_only_the_turns_that_it_takes():
     template = compile_template("{% for m in messages %}" + looping("{{ i }}{% break %}") + "{% endfor %}")
     assert render(template, {"messages": [user("a")] * 5}) == "00000"

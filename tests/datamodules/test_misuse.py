@@ -18,7 +18,7 @@ class TestAssigningASetting:
         ("build", "setting"),
         [
             *((lone, name) for name in ("epochs", "seq_len", "batch_size", "source", "seed", "tokenizer")),
-            *((lambda: curriculum(stage("a", "a")), name) for name in ("stages", "corpora", "num_workers")),
+            *((lambda: curriculum(stage("a", "a")), name) for name in ("stages", "seed", "epochs", "mix")),
             *((lambda: corpus("a"), name) for name in ("max_passes", "packing", "name")),
             (ShakespeareDataModule, "seq_len"),
         ],
@@ -54,6 +54,11 @@ class TestALoaderWithoutAnEpoch:
         assert targets(islice(loader, 5)) == expected[0][:5]
         assert [targets(loader) for _ in range(3)] == expected
 
+    def test_and_so_does_a_new_loader(self):
+        data = ready(lone())
+        assert len(data.train_dataloader()) == 200
+        assert [targets(data.train_dataloader()) for _ in range(3)] == epochs(lone(epochs=3))
+
     def test_and_only_once_where_a_loop_also_sets_the_samplers_epoch(self):
         loader = ready(lone()).train_dataloader()
         for epoch, expected in enumerate(epochs(lone(epochs=3))):
@@ -88,8 +93,9 @@ class TestALoaderWithoutAnEpoch:
     ],
 )
 def test_a_size_past_a_limit(settings, message):
-    with pytest.raises(LMDataError, match=message):
-        ready(curriculum(stage("a", "a", **settings), corpora=[corpus("b")])).train_dataloader(epoch=0)
+    with pytest.raises(LMDataError, match=message) as caught:
+        ready(curriculum(stage("c", "c"), stage("a", "a", **settings), corpora=[corpus("b")]))
+    assert caught.value.stage == "a"
 
 
 def test_an_error_carries_its_stage():

@@ -73,6 +73,18 @@ class TestASmallShare:
         data = mixing(stage("d", "d", mix={"b": share}, tokens_per_epoch=1000, batch_size=100, epochs=20))
         assert count(served(data)) == {"b": rows, "d": 2000 - rows}
 
+    @pytest.mark.parametrize("every", [7, 100, 250])
+    @pytest.mark.parametrize(("share", "rows"), [(0.014, 28), (0.004, 8)])
+    def test_and_across_new_mixes(self, share, rows, every):
+        data = ready(mixing(stage("d", "d", mix={"b": share}, tokens_per_epoch=1000, epochs=20)))
+        batches = (batch for epoch in range(20) for batch in data.train_dataloader(epoch=epoch))
+        names = Counter()
+        for step, batch in enumerate(batches):
+            names += count(batch["labels"].tolist())
+            if step % every == 0:
+                data.set_mix({"b": share})
+        assert names["b"] == rows
+
     def test_and_where_each_epoch_is_one_pass_over_the_stages_own_text(self):
         by_epoch = list(map(count, epochs(mixing(stage("d", "d", mix={"b": 0.002}, epochs=20)))))
         assert {rows["d"] for rows in by_epoch} == {200}
