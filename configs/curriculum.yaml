@@ -25,6 +25,8 @@ model:
 
 data:
   tokenizer: openai-community/gpt2
+  # Simple Wikipedia is in both s0c and s1, in other forms, and the web quotes it.
+  decontaminate: near
   stages:
     - class_path: lm_datamodules.TinyStoriesDataModule
       init_args:

@@ -27,6 +27,7 @@ from lm_datamodules.values import (
 
 BatchFormat = Literal["dict", "tuple", "hf"]
 Packing = Literal["concat", "best_fit", "whole"]
+ValDocs = int | Literal["auto"] | None
 HoldoutPlace = Literal["spread", "tail"]
 Decontamination = Literal["exact", "near", False]
 
@@ -50,24 +51,28 @@ class _Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusSettings(_Settings):
-    """`has_source` is false for a corpus that is only scored, and for a stage that only mixes corpora."""
+    """`has_source` is false for a corpus that is only scored, and for a stage that only mixes corpora.
+
+    `declared_by` is the name of a preset's class. An unset `packing` is settled once the store is open.
+    """
 
     noun: ClassVar[str] = "corpus"
 
     name: str
     has_source: bool = True
+    declared_by: str = ""
     max_tokens: int | None = None
     max_passes: float | None = None
     dedup: bool = False
-    packing: Packing = "concat"
+    packing: Packing | None = None
     shuffle: bool = True
     order_by: str | Scorer | None = None
     descending: bool = False
     order_bins: int = 10
     drop_last: bool = True
     val_fraction: float = 0.01
-    holdout: HoldoutPlace = "tail"
-    val_docs: int | None = 1000
+    holdout: HoldoutPlace = "spread"
+    val_docs: ValDocs = "auto"
     val_tokens: int | None = 1_000_000
     val_seq_len: int | None = None
     val_batch_size: int | None = None
@@ -108,11 +113,11 @@ class CorpusSettings(_Settings):
         for setting, value in list(vars(self).items()):
             if setting in _TOKEN_COUNTS and value is not None:
                 object.__setattr__(self, setting, token_count(setting, value))
-            elif setting in _COUNTS and value is not None:
+            elif setting in _COUNTS and value is not None and (setting, value) != ("val_docs", "auto"):
                 check_count(setting, value)
             elif setting in _FLAGS:
                 check_choice(setting, value, (True, False))
-        check_choice("packing", self.packing, get_args(Packing))
+        check_choice("packing", self.packing, (*get_args(Packing), None))
         check_choice("holdout", self.holdout, get_args(HoldoutPlace))
         check_fraction("val_fraction", self.val_fraction)
         _check_row_length("val_seq_len", self.val_seq_len or 1)
@@ -252,7 +257,7 @@ class StageSettings(CorpusSettings):
             raise ConfigError("it has no `source`. Give it one, or both `mix` and `tokens_per_epoch`.")
         of_a_corpus = [each.name for each in fields(CorpusSettings)]
         if unused := self.changed(
-            each for each in of_a_corpus if each not in ("name", "has_source", "drop_last")
+            each for each in of_a_corpus if each not in ("name", "has_source", "declared_by", "drop_last")
         ):
             raise ConfigError(f"it has no `source`, so `{unused[0]}` would do nothing. Set it on a corpus.")
         if self.stride is not None:
@@ -273,7 +278,7 @@ class StageSettings(CorpusSettings):
         if self.batch_size is None and self.tokens_per_batch is None:
             raise ConfigError("Set `batch_size` (rows per process) or `tokens_per_batch` (over all of them).")
         self.rows_per_process(max(self.lengths), processes=1)
-        if self.stride is not None and self.packing != "concat":
+        if self.stride is not None and self.packing not in (None, "concat"):
             raise ConfigError("`stride` slides over concatenated text. Drop it, or use packing='concat'.")
         if self.tokens_per_epoch is not None and self.tokens_per_epoch < max(self.lengths):
             raise ConfigError(

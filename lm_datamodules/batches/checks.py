@@ -10,20 +10,26 @@ from lm_datamodules.batches.identity import describe_changes, identity_of
 from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.errors import ConfigError, LMDataWarning
 from lm_datamodules.files.memo import digest
+from lm_datamodules.store.split import Split
 
 _TINY_VALIDATION_SET = 100_000  # Tokens.
+_FEW_DOCUMENTS = 5
 
 
 def shortfalls(corpora: OpenCorpora) -> Iterator[str]:
     """Where the data is less than the settings or the records suggest."""
     yield from lost_in_reading(corpora)
+    yield from corpora.cleaning.notes(corpora.first_drawn_in)
     yield from lost_in_rows(corpora)
     for name in corpora.having("train"):
         corpus, splits = corpora.settings[name], corpora.splits[name]
         tokens = splits["train"].stream.tokens
-        if corpus.max_tokens is not None and tokens < corpus.max_tokens:
+        if (
+            corpus.max_tokens is not None
+            and (stored := splits["train"].whole.stream.tokens) < corpus.max_tokens
+        ):
             yield (
-                f"{corpus.label}: `max_tokens` is {corpus.max_tokens:,}, but the source has only {tokens:,} "
+                f"{corpus.label}: `max_tokens` is {corpus.max_tokens:,}, but the source has only {stored:,} "
                 "training tokens."
             )
         if (table := corpora.order_tables.get(name)) is not None and table.tokens < tokens:
@@ -39,6 +45,18 @@ def shortfalls(corpora: OpenCorpora) -> Iterator[str]:
                 f"{scored + tokens:,} tokens. To score all of it, list it under `corpora` with its text as "
                 "`val_source`, and no `source`."
             )
+        elif corpus.val_docs == "auto" and "val" in splits and splits["val"].identity.get("val_fraction"):
+            yield from _few_documents(corpus.label, splits["val"])
+
+
+def _few_documents(label: str, split: Split) -> Iterator[str]:
+    tokens = split.stream.tokens
+    if tokens < _TINY_VALIDATION_SET and split.documents is not None and split.documents < _FEW_DOCUMENTS:
+        yield (
+            f"{label} is validated on only {split.documents} document(s), with {tokens:,} tokens. Its loss "
+            "is noisy, and counts as much as any other in `val/loss`. Raise `val_fraction`, or give it a "
+            "`val_source`."
+        )
 
 
 def checked_plan(plan: RunPlan) -> RunPlan:

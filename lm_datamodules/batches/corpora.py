@@ -2,14 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
 from typing import NamedTuple
 
+from lm_datamodules.batches.density import targets_per_byte
 from lm_datamodules.batches.order_table import OrderTable
 from lm_datamodules.batches.row_table import RowTable
 from lm_datamodules.batches.run_settings import RunSettings
+from lm_datamodules.batches.saved_data import SavedData
 from lm_datamodules.batches.windows import Windows
+from lm_datamodules.cleaning.clean import Cleaning
 from lm_datamodules.errors import ConfigError, naming
 from lm_datamodules.files.memo import digest
 from lm_datamodules.sampling.batching import EvaluationBatching, TrainingBatching
@@ -18,7 +22,6 @@ from lm_datamodules.sampling.passes import DrawKey, WindowLayout
 from lm_datamodules.settings import MOST_BATCH_TOKENS, CorpusSettings, SharedSettings, StageSettings
 from lm_datamodules.store.corpus import CorpusSources
 from lm_datamodules.store.folders import Cache
-from lm_datamodules.store.sharing import check_tiny_holdouts
 from lm_datamodules.store.split import Split, SplitName, store_key
 from lm_datamodules.tokenization.base import Tokenizer
 from lm_datamodules.values import exact
@@ -35,6 +38,8 @@ class OpenCorpora:
     """The declared corpora, and then the stages that have a source, by name in `settings` and `splits`.
 
     Attributes:
+        saved: What the run that is resumed fixes about the data.
+        cleaning: What `splits` leave out.
         repeats: Whether the one stage is set to repeat until it is stopped.
         outdated: The keys of the stores in use that an earlier release read wrongly, and a saved run needs.
     """
@@ -47,41 +52,55 @@ class OpenCorpora:
         tokenizer: Tokenizer,
         cache: Cache,
         repeats: bool,
+        saved: SavedData,
     ) -> None:
         self.stages = {stage.name: stage for stage in stages}
-        self.settings = {corpus.settings.name: corpus.settings for corpus in sources}
+        self.settings: dict[str, CorpusSettings] = {}
         self.shared = shared
         self.tokenizer = tokenizer
         self.repeats = repeats
-        self.splits: dict[str, Mapping[SplitName, Split]] = {}
+        self.saved = saved
         self.order_tables: dict[str, OrderTable] = {}
         self._sources = sources
         self._cache = cache
         self._windows: dict[DrawKey, Windows] = {}
         self._layouts: dict[DrawKey, WindowLayout] = {}
+        self._densities: dict[tuple[str, SplitName], float] = {}
 
+        stored = {}
         for corpus in sources:
+            name = corpus.settings.name
             with naming(corpus.settings):
-                self.splits[corpus.settings.name] = corpus.open()
+                stored[name] = corpus.open()
+            self.settings[name] = _with_packing(corpus.settings, stored[name])
+        self.cleaning = Cleaning(stored, self.settings, shared.decontaminate, saved.left_out, cache)
+        self.splits = self.cleaning.after
         for name, settings in self.settings.items():
             if settings.order_by:
                 self.order_tables[name] = OrderTable(self.splits[name]["train"], settings, cache)
         self._check_eos()
-        check_tiny_holdouts(sources, self.splits)
         self.commits = {branch: source.pin() for corpus in sources for branch, source in corpus.hub_sources}
         every = (split for splits in self.splits.values() for split in splits.values())
         self.outdated = sorted({store_key(split.identity) for split in every if split.is_outdated})
 
-    def keeping(self, kept: frozenset[str]) -> "OpenCorpora":
-        """With the stores of `kept` as an earlier release filled them, for a loader's position."""
-        if kept == set(self.outdated) or all(corpus.checkpoint_stores == kept for corpus in self._sources):
-            return self
+    def fits(self, saved: SavedData) -> bool:
+        """Whether a saved run would open the same. A loader's position comes only after `setup`."""
+        records = self.cleaning.records
+        return (
+            saved.stores in (self.saved.stores, set(self.outdated))
+            and saved.defaults == self.saved.defaults
+            and all(records.get(key, then)["spans"] == then["spans"] for key, then in saved.left_out.items())
+        )
+
+    def reopened(self, saved: SavedData) -> "OpenCorpora":
         for corpus in self._sources:
-            corpus.checkpoint_stores = kept
+            saved.apply_to(corpus)
             with naming(corpus.settings):
                 corpus.prepare()
         stages = list(self.stages.values())
-        reopened = OpenCorpora(self._sources, stages, self.shared, self.tokenizer, self._cache, self.repeats)
+        reopened = OpenCorpora(
+            self._sources, stages, self.shared, self.tokenizer, self._cache, self.repeats, saved
+        )
         reopened.build_tables()
         return reopened
 
@@ -121,7 +140,7 @@ class OpenCorpora:
             if (table := self.order_tables.get(name := corpus.settings.name)) is not None:
                 train = self.splits[name]["train"]
                 with naming(corpus.settings):
-                    table.build(train, partial(corpus.training_scores, train), name)
+                    table.build(train, partial(corpus.training_scores, train.whole), name)
         for packing in self.row_tables():
             packing.build()
 
@@ -171,17 +190,26 @@ class OpenCorpora:
             ).about(stage)
         return batching
 
+    def evaluation_rows(self, name: str, split: SplitName) -> int:
+        windows = self.evaluation_windows(name, split)
+        most = self.settings[name].val_tokens if split == "val" else None
+        return windows.count if most is None else min(windows.count, max(1, most // windows.seq_len))
+
     def evaluation_batching(self, name: str, split: SplitName, run: RunSettings) -> EvaluationBatching:
         corpus = self.settings[name]
         seq_len, stage = self.scoring[name]
-        rows = self.evaluation_windows(name, split).count
-        if split == "val" and corpus.val_tokens is not None:
-            rows = min(rows, max(1, corpus.val_tokens // seq_len))
         size = corpus.val_batch_size or stage.rows_per_process(stage.lengths[-1], run.processes)
         if corpus.val_batch_size is None and stage.tokens_per_batch is not None:
             size = max(1, size * stage.lengths[-1] // seq_len)
         _check_batch(size, seq_len, "val_batch_size", corpus)
-        return EvaluationBatching(rows, size, run.processes)
+        return EvaluationBatching(self.evaluation_rows(name, split), size, run.processes)
+
+    def tokens_per_byte(self, name: str, split: SplitName) -> float:
+        if (name, split) not in self._densities:
+            windows = self.evaluation_windows(name, split)
+            rows = self.evaluation_rows(name, split)
+            self._densities[name, split] = targets_per_byte(self.splits[name][split], windows, rows)
+        return self._densities[name, split]
 
     def having(self, split: SplitName) -> list[str]:
         """The corpora that have this split."""
@@ -262,6 +290,16 @@ class OpenCorpora:
             if each.max_passes
         ]
         return {name: cap for cap, name in sorted(caps, reverse=True)}
+
+
+def _with_packing(settings: CorpusSettings, splits: Mapping[SplitName, Split]) -> CorpusSettings:
+    """Unset, chats are kept in one piece, so that no answer is parted from its prompt."""
+    if settings.packing is not None:
+        return settings
+    first = next(iter(splits.values()))
+    are_chats = first.store is not None and first.store.manifest.has_chats
+    slides = isinstance(settings, StageSettings) and settings.stride is not None
+    return replace(settings, packing="best_fit" if are_chats and not slides else "concat")
 
 
 def _check_batch(rows: int, seq_len: int, setting: str, of: CorpusSettings) -> None:

@@ -70,7 +70,7 @@ class Batches(Dataset[Batch]):
         batching = corpora.evaluation_batching(name, split, run)
         return cls(
             [windows],
-            partial(_spread_evenly, batching.rows, windows.count, windows.step),
+            partial(_evaluation_order, windows, batching.rows),
             batching,
             run.rank,
             corpora.shared.batch_format or "dict",
@@ -156,10 +156,8 @@ def _corpus_ids(corpora: OpenCorpora, names: list[str]) -> Ints | None:
     return np.array(list(map(list(corpora.settings).index, names)), np.int64)
 
 
-def _spread_evenly(chosen: int, count: int, step: int, rows: Ints) -> tuple[Ints, Ints]:
-    """Row i is the middle window of the i-th of `chosen` equal parts."""
-    whole, rest = divmod(count, 2 * chosen)
-    return np.zeros_like(rows), ((2 * rows + 1) * whole + (2 * rows + 1) * rest // (2 * chosen)) * step
+def _evaluation_order(windows: Windows, chosen: int, rows: Ints) -> tuple[Ints, Ints]:
+    return np.zeros_like(rows), windows.spread_evenly(chosen, rows)
 
 
 def _cut(batch: dict[str, Ints], length: int) -> dict[str, Ints]:

@@ -21,6 +21,9 @@ from lm_datamodules.errors import ResumeError
 #   decisions  The log, as JSON text.
 #   sets       The validation rows of the corpora that have no stage.
 #   outdated   The keys of the stores in use that an earlier release read wrongly.
+#   defaults   The format of the release whose defaults the run began with.
+#   left_out   The held-out text that each training text in `stages` leaves out.
+#   unscored   The names of the views of the validation sets that leave out trained text.
 #   about      Descriptions for messages.
 Identity = dict[str, Any]
 
@@ -30,6 +33,7 @@ _MEANINGS = {
     "val.source.data": "the content of the validation source",
     "train.tokens": "the number of training tokens (`max_tokens`)",
     "val.tokens": "the number of validation tokens (`val_docs`)",
+    "val.views": "the sample of its validation documents (`val_docs`, `val_tokens`)",
     "order_table": "the checksum of its order, which follows the documents' scores,",
     "has_source": "having a `source`",
 }
@@ -65,6 +69,9 @@ def identity_of(plan: RunPlan, epochs_begun: int | None = None) -> Identity:
             name: _as_scored(corpora, name) for name in corpora.having("val") if name not in plan.stages
         },
         "outdated": corpora.outdated,
+        "defaults": corpora.saved.defaults,
+        "left_out": {key: corpora.cleaning.records[key] for key in map(corpora.cleaning.text_key, drawn)},
+        "unscored": unscored(corpora),
         "about": {
             "tokenizer": corpora.tokenizer.name or "a loaded object",
             "sources": {name: ascii(corpora.splits[name]["train"].description)[1:-1] for name in drawn},
@@ -129,9 +136,16 @@ def describe_changes(before: Identity, now: Identity) -> list[str]:
     return changes or recounted[:3]  # Most other changes alter the rows too.
 
 
+def unscored(corpora: OpenCorpora) -> dict[str, str]:
+    names = (name for name, of in corpora.cleaning.unscored if of == "val")
+    return {name: corpora.splits[name]["val"].identity["views"][-1] for name in names}
+
+
 def scores_alike(corpora: OpenCorpora, name: str, saved: Identity) -> bool:
     """Whether a corpus's validation set is cut into the same rows as when `saved` was taken."""
-    if "val" not in corpora.splits.get(name, ()):
+    if "val" not in corpora.splits.get(name, ()) or unscored(corpora).get(name) != saved["unscored"].get(
+        name
+    ):
         return False
     now = _as_scored(corpora, name)
     if (then := saved["sets"].get(name)) is None:
@@ -143,12 +157,13 @@ def scores_alike(corpora: OpenCorpora, name: str, saved: Identity) -> bool:
 
 def _as_drawn(corpora: OpenCorpora, name: str, needs_ends: bool) -> dict[str, Any]:
     corpus = corpora.settings[name]
-    train = corpora.splits[name]["train"]
+    train = corpora.splits[name]["train"].whole
     marks = {"eos_id": train.stream.eos_id} if needs_ends and train.stream.needs_eos else {}
     settings: dict[str, Any] = {
         "packing": corpus.packing,
         "shuffle": corpus.shuffle,
         "drop_last": corpus.drop_last,
+        "dedup": corpus.dedup,
         "order_by": None,
     }
     if corpus.order_by:  # Another build of zlib may compress otherwise.
@@ -159,7 +174,7 @@ def _as_drawn(corpora: OpenCorpora, name: str, needs_ends: bool) -> dict[str, An
 def _as_trained(plan: RunPlan, name: str) -> dict[str, Any]:
     stage = plan.stages[name]
     schedule = plan.schedule.stages[name]
-    validation = plan.corpora.splits.get(name, {}).get("val")
+    validation = plan.corpora.cleaning.before.get(name, {}).get("val")
     weights = {name: list(map(float, values)) for name, values in stage.weights.items()}
     rows = Counter[str]()
     for allocation in schedule.allocations.first(len(schedule.epochs)):
@@ -179,7 +194,7 @@ def _as_trained(plan: RunPlan, name: str) -> dict[str, Any]:
 def _as_scored(corpora: OpenCorpora, name: str) -> dict[str, Any]:
     corpus = corpora.settings[name]
     seq_len, stage = corpora.scoring[name]
-    validation = corpora.splits[name]["val"]
+    validation = corpora.cleaning.before[name]["val"]
     needs_ends = stage.position_ids or corpus.packing != "concat"
     return {
         "val": validation.identity,

@@ -11,20 +11,21 @@ The table's rows are its bins. One more holds the closing pair, and then each bi
 
 import tempfile
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from lm_datamodules.errors import ConfigError
-from lm_datamodules.ragged import Floats, Ints, ranges, running_total
-from lm_datamodules.sampling.bins import Bins
+from lm_datamodules.ragged import Floats, Ints, running_total
+from lm_datamodules.sampling.bins import Bins, Scored
 from lm_datamodules.settings import CorpusSettings
 from lm_datamodules.store.folders import Cache
 from lm_datamodules.store.row_file import Table
 from lm_datamodules.store.scores import ReadColumn, Scores
 from lm_datamodules.store.split import Split
+from lm_datamodules.token_files.view import cut_at_edges
 
 _PAIR_BYTES, _COPIED_PAIRS = 16, 2**17
 
@@ -43,7 +44,8 @@ class OrderTable(Table):
 
     def __init__(self, split: Split, settings: CorpusSettings, cache: Cache) -> None:
         assert settings.order_by is not None
-        self.scores = Scores(split, settings.order_by, cache)
+        # Of every stored document, so that leaving others out scores none again.
+        self.scores = Scores(split.whole, settings.order_by, cache)
         self._count, self._descending = settings.order_bins, settings.descending
         super().__init__(split.table_path(cache, self.scores.path.name, self._count, self._descending))
 
@@ -75,27 +77,27 @@ class OrderTable(Table):
 
     def spans(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints]:
         """The ranges of the stream behind these of the ordered text: how many each has, starts, stops."""
-        edges, places = self._open()[0][: self.documents + 1].T
-        firsts = edges.searchsorted(starts, "right") - 1
-        counts = edges.searchsorted(stops) - firsts
-        numbers = ranges(firsts, counts)
-        lows = np.maximum(edges[numbers], starts.repeat(counts))
-        highs = np.minimum(edges[numbers + 1], stops.repeat(counts))
-        shifts = places[numbers] - edges[numbers]
+        counts, lows, highs, shifts = cut_at_edges(self._open()[0][: self.documents + 1], starts, stops)
         return counts, lows + shifts, highs + shifts
 
     def build(self, split: Split, read_column: ReadColumn, label: str) -> None:
-        self.scores.build(split, read_column, label)
+        self.scores.build(split.whole, read_column, label)
         self._write(self._groups(split))
 
+    def _scored(self, split: Split) -> Iterator[Scored]:
+        for block in self.scores.blocks():
+            starts = split.from_whole(block.starts)
+            sizes = split.from_whole(block.starts + block.sizes) - starts
+            yield Scored(starts[sizes > 0], sizes[sizes > 0], block.scores[sizes > 0])
+
     def _groups(self, split: Split) -> Iterator[tuple[Ints, Ints]]:
-        bins = Bins(self.scores.blocks, split.stream.tokens, self._count)
+        bins = Bins(partial(self._scored, split), split.stream.tokens, self._count)
         if not bins.documents.all():
             raise self._too_few(bins)
         direction = slice(None, None, -1 if self._descending else 1)
         borders, firsts = running_total(bins.tokens[direction]), running_total(bins.documents[direction])
         with tempfile.TemporaryFile(dir=self.path.parent) as sorted_pairs:
-            extremes = self._sort_into(sorted_pairs, bins, borders[:-1].copy(), firsts[:-1].copy())
+            extremes = self._sort_into(sorted_pairs, split, bins, borders[:-1].copy(), firsts[:-1].copy())
             sorted_pairs.seek(0)
             for first, stop in pairwise(firsts.tolist()):
                 for start in range(first, stop, _COPIED_PAIRS):
@@ -104,10 +106,12 @@ class OrderTable(Table):
                     yield pairs, np.array([stop - first] * (start == first), np.int64)
         yield np.vstack([[borders[-1], 0], extremes.view("<i8")]), np.array([1 + self._count])
 
-    def _sort_into(self, file: BinaryIO, bins: Bins, next_starts: Ints, next_pairs: Ints) -> Floats:
+    def _sort_into(
+        self, file: BinaryIO, split: Split, bins: Bins, next_starts: Ints, next_pairs: Ints
+    ) -> Floats:
         """Write each block's pairs where their bins go on. Returns each bin's lowest and highest score."""
         extremes = np.full((self._count, 2), [np.inf, -np.inf], "<f8")
-        for block in self.scores.blocks():
+        for block in self._scored(split):
             numbers = self._count - 1 - bins.of(block) if self._descending else bins.of(block)
             order, counts = numbers.astype(np.uint16).argsort(kind="stable"), np.bincount(numbers)
             stops = counts.cumsum()

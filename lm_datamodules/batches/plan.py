@@ -59,7 +59,7 @@ class RunPlan:
 
         `repeats` says that the one stage is set to repeat until it is stopped.
         """
-        record = record or OrderRecord()
+        record = record or OrderRecord(corpora.saved.rules)
         stages = corpora.stages if stages is None else stages
         repeats = corpora.repeats if repeats is None else repeats
         schedule = Schedule(_schedule_stages(corpora, stages, repeats, decisions, record.rules), record.rules)

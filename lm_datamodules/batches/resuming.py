@@ -6,6 +6,7 @@ from lm_datamodules.batches import accept_changes
 from lm_datamodules.batches.identity import Identity, check_resumable, identity_of
 from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.batches.position import RunPlace
+from lm_datamodules.batches.saved_data import SavedData
 from lm_datamodules.decisions import Decision, read_log
 from lm_datamodules.errors import ResumeError, list_some
 from lm_datamodules.sampling.order import OrderRecord
@@ -22,9 +23,11 @@ def resumed(
         place: Where it stood.
         about: The step and the tokens for such a decision.
     """
-    corpora = plan.corpora.keeping(frozenset(saved["outdated"]))
-    if plan.decisions or corpora.outdated != plan.corpora.outdated:
-        plan = RunPlan.of(corpora, plan.settings)
+    if not plan.corpora.fits(data := SavedData.of(saved)):
+        plan = RunPlan.of(plan.corpora.reopened(data), plan.settings)
+    elif plan.decisions:
+        plan = RunPlan.of(plan.corpora, plan.settings)
+    corpora = plan.corpora
     now = identity_of(plan)
     before = accept_changes.changed_settings(saved, now) if corpora.shared.accept_changes else None
     name = saved["begun"][-1] if before else ""

@@ -20,11 +20,15 @@ def _identify(corpora: OpenCorpora, name: str) -> dict[str, str]:
     in_order = xxhash.xxh3_64()
     total = 0
     text: object = split.identity  # Ready-made tokens have no text to know them by.
-    if split.store is not None and split.store.stream.tokens == stream.tokens:
-        for hashes in split.store.columns("hash"):
-            in_order.update(hashes.tobytes())
-            total += int(hashes.sum(dtype=np.uint64))
-        text = [str(total % 2**64), split.store.documents, stream.masked]
+    if split.store is not None and split.store.stream.tokens == split.whole.stream.tokens:
+        size = 0
+        for block in split.indexed():
+            in_order.update(block.hashes.tobytes())
+            total += int(block.hashes.sum(dtype=np.uint64))
+            size += int(block.sizes.sum())
+        # The stretches of a long document have its hash, however long they are.
+        sizes = [size] if split.store.holdout.spread else []
+        text = [str(total % 2**64), split.documents, stream.masked, *sizes]
     scored = corpus.val_tokens if (corpus.val_tokens or stream.tokens) < stream.tokens + seq_len else None
     cut = [stream.tokens, scored, seq_len, corpus.packing, stage.position_ids]
     rows = [text, in_order.hexdigest(), corpora.tokenizer.fingerprint, *cut]

@@ -69,6 +69,11 @@ class Windows:
         """The distance between the places of neighbouring windows. A place is a token, or a best-fit row."""
         return self.stride if self.packed is None else 1
 
+    def spread_evenly(self, chosen: int, rows: Ints) -> Ints:
+        """Places for so many `chosen` rows: row i is the middle window of the i-th of as many equal parts."""
+        whole, rest = divmod(self.count, 2 * chosen)
+        return ((2 * rows + 1) * whole + (2 * rows + 1) * rest // (2 * chosen)) * self.step
+
     def spans(self, places: Ints) -> tuple[Ints, Ints, Ints]:
         """The ranges of the stream in these windows: how many each has, their starts, their stops."""
         counts, starts, stops = self.cuts(places)

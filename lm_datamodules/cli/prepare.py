@@ -27,8 +27,7 @@ def main(args: list[str]) -> None:
     rows: list[list[object]] = [["corpus", "split", "tokens", "documents", "store"]]
     for name, splits in data.opened.splits.items():
         for split_name, split in splits.items():
-            store = split.store
-            stored = (f"{store.documents:,}", store.folder) if store else ("-", split.description)
+            stored = (f"{split.documents:,}", split.store.folder) if split.store else ("-", split.description)
             rows.append([name, split_name, f"{split.stream.tokens:,}", *stored])
     print(format_table(rows, left=(0, 1, 4)))
 

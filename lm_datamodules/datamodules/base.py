@@ -21,6 +21,7 @@ from lm_datamodules.batches.loader import Loader, TrainingLoader
 from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.batches.position import Progress
 from lm_datamodules.batches.run_settings import RunSettings
+from lm_datamodules.batches.saved_data import SavedData
 from lm_datamodules.batches.state import RunState
 from lm_datamodules.batches.unknown import check_unknown
 from lm_datamodules.datamodules.frozen import FrozenSettings
@@ -29,7 +30,7 @@ from lm_datamodules.history import History
 from lm_datamodules.settings import SharedSettings, StageSettings, check_stages
 from lm_datamodules.store.corpus import CorpusSources, Declared
 from lm_datamodules.store.folders import Cache, RemoteFolder
-from lm_datamodules.store.sharing import check_shared_rules, warn_of_trained_evaluation_files
+from lm_datamodules.store.sharing import check_evaluation_files, check_shared_rules
 from lm_datamodules.store.split import SplitName
 from lm_datamodules.store.text import disambiguate_class_names
 from lm_datamodules.tokenization import Tokenizer, load_tokenizer
@@ -208,9 +209,9 @@ class BaseDataModule(FrozenSettings, LightningDataModule, ABC):
         getattr(self._steering, call)(*arguments, reason=reason)
 
     def tokens_per_byte(self, split: SplitName = "val") -> dict[str, float]:
-        """Each validation or test set's tokens per byte of text, in the order of the loaders."""
+        """Each validation or test set's targets per byte that they spell, in the order of the loaders."""
         opened = self.opened
-        return {name: opened.splits[name][split].tokens_per_byte for name in opened.having(split)}
+        return {name: opened.tokens_per_byte(name, split) for name in opened.having(split)}
 
     def prepare_data(self, *, executor: Executor | None = None, refresh: bool = False) -> None:
         """Tokenize whatever the cache lacks.
@@ -244,19 +245,22 @@ class BaseDataModule(FrozenSettings, LightningDataModule, ABC):
         self._own_share = RunSettings.of_rank(rank, world_size) if given else None
         cache = Cache(self.shared.cache_dir)
         corpora: list[CorpusSources] = []
+        saved = SavedData()
         fitting = stage in (None, "fit")
 
         def find_sources() -> list[dict[SplitName, Any]]:
+            nonlocal saved
             error, self._prepare_error = self._prepare_error, None
             if error is not None:
                 raise error
-            corpora.extend(self._corpora(cache, self._loading))
+            found, saved = self._corpora(cache, self._loading)
+            corpora.extend(found)
             return [corpus.pins() for corpus in corpora] if is_distributed() and not dist.get_rank() else []
 
         def open_stores() -> dict[str, Any]:
             for corpus, pins in zip(corpora, first_rank_pins, strict=False):
                 corpus.adopt(pins)
-            opened = self._open_corpora(corpora, cache)
+            opened = self._open_corpora(corpora, saved, cache)
             self._attach(opened, fitting)
             return as_seen(opened, self.state.plan if fitting else None) if is_distributed() else {}
 
@@ -310,7 +314,7 @@ class BaseDataModule(FrozenSettings, LightningDataModule, ABC):
         """The stores that a checkpoint was trained on, apart from those that this DataModule has open."""
         self._prepare(None, False, checkpoint)
         cache = Cache(self.shared.cache_dir)
-        return self._open_corpora(self._corpora(cache, checkpoint), cache)
+        return self._open_corpora(*self._corpora(cache, checkpoint), cache)
 
     def predict_dataloader(self) -> NoReturn:
         raise ConfigError(
@@ -333,42 +337,42 @@ class BaseDataModule(FrozenSettings, LightningDataModule, ABC):
 
     def _prepare(self, executor: Executor | None, refresh: bool, checkpoint: str | None) -> None:
         cache = Cache(self.shared.cache_dir)
-        corpora = self._corpora(cache, checkpoint, refresh)
+        corpora, saved = self._corpora(cache, checkpoint, refresh)
         local_copy = executor is None or not isinstance(cache.stores, RemoteFolder)
         if local_copy:  # It would download token files; `setup` checks in any case.
             check_shared_rules(corpora)
         for corpus in corpora:
             with naming(corpus.settings):
                 corpus.prepare(executor, local_copy)
-        if local_copy and any(
-            each.settings.packing != "concat" or each.settings.order_by for each in corpora
-        ):
+        if local_copy:
+            stages = self.stage_settings()
             OpenCorpora(
-                corpora, self.stage_settings(), self.shared, self.tokenizer, cache, self._endless
+                corpora, stages, self.shared, self.tokenizer, cache, self._endless, saved
             ).build_tables()
 
-    def _corpora(self, cache: Cache, checkpoint: str | None, refresh: bool = False) -> list[CorpusSources]:
+    def _corpora(
+        self, cache: Cache, checkpoint: str | None, refresh: bool = False
+    ) -> tuple[list[CorpusSources], SavedData]:
         tokenizer, corpora = self.tokenizer, []
         for settings, sources in self.declared():
             with naming(settings):
                 corpora.append(CorpusSources(settings, sources, tokenizer, cache, refresh))
         disambiguate_class_names(builder for corpus in corpora for builder in corpus.builders.values())
-        if checkpoint is not None:
-            commits, kept = data_behind(checkpoint)
-            for corpus in corpora:
-                corpus.checkpoint_stores = kept
-                for branch, source in corpus.hub_sources:
-                    if branch in commits:
-                        source.adopt(commits[branch])
-        return corpora
+        commits, saved = ({}, SavedData()) if checkpoint is None else data_behind(checkpoint)
+        for corpus in corpora:
+            saved.apply_to(corpus)
+            for branch, source in corpus.hub_sources:
+                if branch in commits:
+                    source.adopt(commits[branch])
+        return corpora, saved
 
-    def _open_corpora(self, corpora: list[CorpusSources], cache: Cache) -> OpenCorpora:
-        opened = OpenCorpora(
-            corpora, self.stage_settings(), self.shared, self.tokenizer, cache, self._endless
-        )
+    def _open_corpora(self, corpora: list[CorpusSources], saved: SavedData, cache: Cache) -> OpenCorpora:
+        stages = self.stage_settings()
+        opened = OpenCorpora(corpora, stages, self.shared, self.tokenizer, cache, self._endless, saved)
         check_unknown(opened)
         check_shared_rules(corpora)
-        warn_of_trained_evaluation_files(corpora, opened.first_drawn_in)
+        if self.shared.decontaminate == "exact":
+            check_evaluation_files(corpora, opened.first_drawn_in)
         for problem in shortfalls(opened):
             warnings.warn(problem, LMDataWarning, stacklevel=1)
         return opened

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 from lm_datamodules.datamodules.frozen import FrozenSettings
 from lm_datamodules.errors import ConfigError, naming
 from lm_datamodules.scorer import Scorer
-from lm_datamodules.settings import CorpusSettings, HoldoutPlace, Packing
+from lm_datamodules.settings import CorpusSettings, HoldoutPlace, Packing, ValDocs
 from lm_datamodules.sources.base import Source
 from lm_datamodules.sources.tokens import TokenSource
 from lm_datamodules.store.corpus import Declared, checked_sources
@@ -26,11 +25,12 @@ class Corpus(FrozenSettings):
             is scored and never trained on.
         val_source: Validation text of its own, in place of a holdout.
         test_source: Test text, which is scored whole.
-        max_tokens: Use exactly the source's first so many training tokens.
+        max_tokens: Use the source's first so many training tokens, less any that are left out.
         max_passes: The most passes over it in the whole run. A stage that would exceed that takes less of it.
         dedup: Train on only the first of equal documents.
         packing: `concat` cuts rows from the joined documents. `best_fit` splits none that fits in a row.
-            `whole` is `best_fit` without the documents that are longer than a row.
+            `whole` is `best_fit` without the documents that are longer than a row. Unset, it is
+            `best_fit` for chats, and else `concat`.
         shuffle: Read it in a fresh order on every pass.
         order_by: Read it from low scores to high: `length`, `compression`, `column:NAME` or a
             scorer, such as `lm_models.LossScorer`.
@@ -40,8 +40,8 @@ class Corpus(FrozenSettings):
         val_fraction: The fraction of documents held out for validation. 0 holds out nothing.
         holdout: Where a long document's held-out text comes from: stretches `spread` through it, or its
             `tail`.
-        val_docs: Validate on the first so many documents, or None for all. `auto` is 1,000, or all without
-            a `source`.
+        val_docs: Validate on the first so many documents, or None for all. `auto` draws evenly from all
+            that are held out of the part that is read, or takes all without a `source`.
         val_tokens: The most tokens in a validation pass, or None for all. `auto` is a million, or all
             without a `source`.
         val_seq_len: Tokens per row in validation and test. Unset, as in the first stage that draws on it,
@@ -61,15 +61,15 @@ class Corpus(FrozenSettings):
         max_tokens: TokenCount | None = None,
         max_passes: float | None = None,
         dedup: bool = False,
-        packing: Packing = "concat",
+        packing: Packing | None = None,
         shuffle: bool = True,
         order_by: str | Scorer | None = None,
         descending: bool = False,
         order_bins: int = 10,
         drop_last: bool = True,
         val_fraction: float = 0.01,
-        holdout: HoldoutPlace = "tail",
-        val_docs: int | Literal["auto"] | None = "auto",
+        holdout: HoldoutPlace = "spread",
+        val_docs: ValDocs = "auto",
         val_tokens: TokenCount | None = "auto",
         val_seq_len: int | None = None,
         val_batch_size: int | None = None,
@@ -77,7 +77,7 @@ class Corpus(FrozenSettings):
         add_eos: bool = True,
     ) -> None:
         given = dict(locals())
-        arguments = given | {"has_source": source is not None}
+        arguments = given | {"has_source": source is not None, "declared_by": ""}
         for cap in ("val_docs", "val_tokens"):
             if arguments[cap] == "auto":
                 arguments[cap] = None if source is None else getattr(CorpusSettings, cap)
@@ -88,7 +88,16 @@ class Corpus(FrozenSettings):
                 raise ConfigError(
                     "it has no data. Give it a `source` to train on, or a `val_source` to score."
                 )
-            of_training = ("max_tokens", "max_passes", "shuffle", "order_by", "drop_last", "val_fraction")
+            of_training = (
+                "max_tokens",
+                "max_passes",
+                "shuffle",
+                "order_by",
+                "drop_last",
+                "val_fraction",
+                "holdout",
+                "dedup",
+            )
             if source is None and (unused := self._settings.changed(of_training)):
                 raise ConfigError(f"it has no `source`, so `{unused[0]}` would do nothing. Drop it.")
         self._freeze(given)

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from lm_datamodules.datamodules.corpus import SourceLike
 from lm_datamodules.datamodules.stage import StageDataModule
 from lm_datamodules.errors import ConfigError, LMDataWarning, naming_stage
+from lm_datamodules.settings import HoldoutPlace, ValDocs
 from lm_datamodules.sources import Source, as_source
 from lm_datamodules.sources.filters import checked_filters
 from lm_datamodules.sources.hub import HubSource
@@ -43,7 +44,6 @@ class TinyStoriesDataModule(StageDataModule):
         seq_len: int | list[int] = 256,
         batch_size: int | None = None,
         tokens_per_batch: TokenCount | None = None,
-        val_docs: int | None = 5000,
         val_batch_size: int | None = 16,
         add_bos: bool = True,
         **kwargs: Any,
@@ -57,7 +57,6 @@ class TinyStoriesDataModule(StageDataModule):
             seq_len=seq_len,
             batch_size=_rows(batch_size, tokens_per_batch, 32),
             tokens_per_batch=tokens_per_batch,
-            val_docs=val_docs,
             val_batch_size=val_batch_size,
             add_bos=add_bos,
             **kwargs,
@@ -95,7 +94,7 @@ class BabyLMDataModule(StageDataModule):
         tokens_per_batch: TokenCount | None = None,
         max_tokens: TokenCount | None = None,
         val_fraction: float = 0.05,
-        val_docs: int | None = None,
+        val_docs: ValDocs = "auto",
         val_batch_size: int | None = 16,
         add_bos: bool = True,
         **kwargs: Any,
@@ -108,7 +107,7 @@ class BabyLMDataModule(StageDataModule):
             parts: Sequence[str] = usual_parts if data_sources is None else data_sources
             hub = HubSource("BabyLM-community/babylm-eng", revision=revision)
             source = _filtered(_copy_or(hub, source), "data-source", {"contains_any": parts})
-        if max_tokens is not None or val_docs is not None:
+        if max_tokens is not None or isinstance(val_docs, int):
             warnings.warn(
                 f"Stage '{name}': BabyLM's rows are grouped by origin, so `max_tokens` and `val_docs` take a "
                 "biased sample. Use `tokens_per_epoch` and `val_tokens` instead.",
@@ -149,7 +148,6 @@ class SimpleWikiDataModule(StageDataModule):
         batch_size: int | None = None,
         tokens_per_batch: TokenCount | None = None,
         val_fraction: float = 0.05,
-        val_docs: int | None = 2000,
         val_batch_size: int | None = 16,
         add_bos: bool = True,
         **kwargs: Any,
@@ -165,7 +163,6 @@ class SimpleWikiDataModule(StageDataModule):
             batch_size=_rows(batch_size, tokens_per_batch, 32),
             tokens_per_batch=tokens_per_batch,
             val_fraction=val_fraction,
-            val_docs=val_docs,
             val_batch_size=val_batch_size,
             add_bos=add_bos,
             **kwargs,
@@ -192,7 +189,6 @@ class FineWebEduDataModule(StageDataModule):
         seq_len: int | list[int] = 512,
         batch_size: int | None = None,
         tokens_per_batch: TokenCount | None = None,
-        val_docs: int | None = 1500,
         val_batch_size: int | None = 16,
         add_bos: bool = True,
         **kwargs: Any,
@@ -209,7 +205,6 @@ class FineWebEduDataModule(StageDataModule):
             seq_len=seq_len,
             batch_size=_rows(batch_size, tokens_per_batch, 32),
             tokens_per_batch=tokens_per_batch,
-            val_docs=val_docs,
             val_batch_size=val_batch_size,
             add_bos=add_bos,
             **kwargs,
@@ -236,6 +231,7 @@ class ShakespeareDataModule(StageDataModule):
         batch_size: int | None = None,
         tokens_per_batch: TokenCount | None = None,
         val_fraction: float = 0.1,
+        holdout: HoldoutPlace = "tail",
         add_eos: bool = False,
         tokenizer: Any = "chars",
         **kwargs: Any,
@@ -249,6 +245,7 @@ class ShakespeareDataModule(StageDataModule):
             batch_size=_rows(batch_size, tokens_per_batch, 64),
             tokens_per_batch=tokens_per_batch,
             val_fraction=val_fraction,
+            holdout=holdout,
             add_eos=add_eos,
             tokenizer=tokenizer,
             **kwargs,

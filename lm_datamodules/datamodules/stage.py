@@ -16,6 +16,7 @@ from lm_datamodules.settings import (
     Packing,
     SharedSettings,
     StageSettings,
+    ValDocs,
     check_stages,
 )
 from lm_datamodules.store.corpus import Declared, checked_sources
@@ -39,14 +40,15 @@ class StageDataModule(BaseDataModule):
         test_source: Test text, which is scored whole.
         epochs: Unset, 1 in a curriculum, and a lone stage repeats until the Trainer stops. With 0 the
             stage is only validated, or mixed into others.
-        max_tokens: Use exactly the source's first so many training tokens.
+        max_tokens: Use the source's first so many training tokens, less any that are left out.
         max_passes: The most passes over the source in the whole run, by this stage and by others.
         dedup: Train on only the first of equal documents.
         tokens_per_epoch: An epoch's length, mixed-in rows included. Unset, it is one pass over the stage's
             own windows, plus what is mixed in.
         stride: The distance between the stage's own training windows. Unset, it is `seq_len`.
         packing: `concat` cuts rows from the joined documents. `best_fit` splits none that fits in a row.
-            `whole` is `best_fit` without the documents that are longer than a row.
+            `whole` is `best_fit` without the documents that are longer than a row. Unset, it is
+            `best_fit` for chats, and else `concat`.
         position_ids: Add positions that restart at each document to the batch.
         shuffle: Shuffle the stage's windows anew on every pass.
         order_by: Read the source from low scores to high: `length`, `compression`, `column:NAME` or a
@@ -70,7 +72,8 @@ class StageDataModule(BaseDataModule):
         val_fraction: The fraction of documents held out for validation. 0 holds out nothing.
         holdout: Where a long document's held-out text comes from: stretches `spread` through it, or its
             `tail`.
-        val_docs: Validate on the first so many held-out documents. None takes all, as do ready-made tokens.
+        val_docs: Validate on the first so many held-out documents. `auto` draws evenly from all that are held
+            out of the part that is read. None takes all, even beyond `max_tokens`.
         val_tokens: The most tokens in a validation pass, spread evenly over the set. None takes all.
         val_seq_len: Tokens per row in validation and test. Unset, the last of `seq_len`.
         val_batch_size: Rows per process in validation and test. Unset, as in training.
@@ -109,7 +112,7 @@ class StageDataModule(BaseDataModule):
         dedup: bool = False,
         tokens_per_epoch: TokenCount | None = None,
         stride: int | None = None,
-        packing: Packing = "concat",
+        packing: Packing | None = None,
         position_ids: bool = False,
         shuffle: bool = True,
         order_by: str | Scorer | None = None,
@@ -126,8 +129,8 @@ class StageDataModule(BaseDataModule):
         end_on_plateau: int | None = None,
         plateau_delta: float = 0.0,
         val_fraction: float = 0.01,
-        holdout: HoldoutPlace = "tail",
-        val_docs: int | None = 1000,
+        holdout: HoldoutPlace = "spread",
+        val_docs: ValDocs = "auto",
         val_tokens: TokenCount | None = 1_000_000,
         val_seq_len: int | None = None,
         val_batch_size: int | None = None,
@@ -148,6 +151,8 @@ class StageDataModule(BaseDataModule):
         max_unknown: float = 0.05,
     ) -> None:
         arguments = {**locals(), "has_source": source is not None}
+        ours = (kind for kind in type(self).__mro__ if kind.__module__.startswith("lm_datamodules."))
+        arguments["declared_by"] = next(ours).__name__
         super().__init__(SharedSettings.from_arguments(arguments))
         with naming_stage(name):
             self._sources = checked_sources(source, val_source, test_source)

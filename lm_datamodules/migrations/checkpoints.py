@@ -4,13 +4,15 @@ Format  Release  Adds
 1       79fe06f
 2       5866266  Corpora, one position for each, chunk sizes, the Hub's commits, the fit's start time
 3       f5acfde  Decisions. A run without any was written as 2. Both gained the stores that were misread
-4       0.2.0    The sampling rules by name, the cool-down, the run's id and folders, the schedule's state
+4       0.2.0    The sampling rules by name, the cool-down, the run's id and folders, the schedule's state,
+                 the defaults that the run began with, and the text that it leaves out
 """
 
 from typing import Any
 
 from lm_datamodules.decisions import LATEST_FORMAT
 from lm_datamodules.errors import ResumeError
+from lm_datamodules.files.memo import digest
 from lm_datamodules.store.split import store_key
 
 CHECKPOINT_KEY = "lm_datamodules"
@@ -67,7 +69,7 @@ def _upgraded_identity(identity: dict[str, Any]) -> dict[str, Any]:
     stages = {}
     for name, stage in identity["stages"].items():
         as_trained = _FORMAT_1_STAGE if "seq_len" in stage else {}
-        as_drawn = {"order_by": None} if "train" in stage else {}
+        as_drawn = {"order_by": None, "dedup": False} if "train" in stage else {}
         stages[name] = as_trained | as_drawn | stage
         if "rows" in stage:
             stages[name]["rows"] = {corpus: rows for corpus, rows in stage["rows"].items() if rows}
@@ -77,7 +79,15 @@ def _upgraded_identity(identity: dict[str, Any]) -> dict[str, Any]:
         "one_packed_position": False,
         "carry_remainders": False,
     }
-    earlier = {"sets": {}, "decisions": "[]", "outdated": _stores_in(identity)}
+    begun = [digest(stage["train"]) for stage in stages.values() if "train" in stage]
+    earlier = {
+        "sets": {},
+        "decisions": "[]",
+        "outdated": _stores_in(identity),
+        "defaults": 3,
+        "left_out": {key: {"spans": {}, "answer": None} for key in begun},
+        "unscored": {},
+    }
     return earlier | identity | {"stages": stages, "order": order | {"rules": rules}}
 
 

@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from lm_datamodules.errors import ConfigError, SourceError, naming
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.settings import CorpusSettings
@@ -19,16 +21,21 @@ from lm_datamodules.store.manifest import is_store
 from lm_datamodules.store.ready_made import StoreSplitBuilder, TokenSplitBuilder
 from lm_datamodules.store.split import Split, SplitBuilder, SplitName, SplitSpec
 from lm_datamodules.store.text import TextSplitBuilder
+from lm_datamodules.token_files.view import KeptSpans, stacked
 from lm_datamodules.tokenization.base import Tokenizer
 
 # A corpus's settings, and its sources by split.
 Declared = tuple[CorpusSettings, dict[SplitName, Any]]
+
+_BYTES_PER_TOKEN = 8  # More than tokenizers reach, so that a sample fills `val_tokens`.
+_FEWEST_SAMPLED = 1000  # Documents.
 
 
 class CorpusSources:
     """A corpus's sources, which it prepares and opens as splits.
 
     Attributes:
+        settings: Those `as_declared`, with the defaults that a saved run began with.
         builders: A builder for each of `source`, `val_source` and `test_source` that is set, by split.
         checkpoint_stores: The keys of the stores that a checkpoint needs as they are.
     """
@@ -41,6 +48,7 @@ class CorpusSources:
         cache: Cache,
         refresh: bool = False,
     ) -> None:
+        self.as_declared = settings
         self.settings = settings
         self._tokenizer = tokenizer
         self._cache = cache
@@ -81,6 +89,8 @@ class CorpusSources:
                     f"its {name} split has {opened.stream.tokens} token(s), too few to predict one. "
                     "Add data, raise `val_fraction` or `max_tokens`, or set `val_fraction` to 0."
                 )
+        if "val" in splits and self.settings.val_docs == "auto" and self.settings.val_tokens:
+            splits["val"] = _even_sample(splits["val"], self.settings.val_tokens)
         return splits
 
     def training_texts(self) -> Iterator[str]:
@@ -134,6 +144,16 @@ def checked_sources(source: object, val_source: object, test_source: object) -> 
                 setting = "source" if split == "train" else f"{split}_source"
                 raise ConfigError(f"`{setting}`: {error}") from None
     return {split: value for split, value in given.items() if value is not None}
+
+
+def _even_sample(split: Split, tokens: int) -> Split:
+    """Every so-manyth document of a set that is far larger than a validation pass, under any tokenizer."""
+    size = sum(int(block.sizes.sum()) for block in split.indexed())
+    every = min(size // (_BYTES_PER_TOKEN * tokens), (split.documents or 0) // _FEWEST_SAMPLED)
+    if every < 2:
+        return split
+    spans = stacked(np.column_stack([block.starts, block.stops]) for block in split.indexed())
+    return split.view(KeptSpans.of(spans[every // 2 :: every]), f"every {every}")
 
 
 def _builder_for(value: Any, cache: Cache, refresh: bool) -> SplitBuilder:

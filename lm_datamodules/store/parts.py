@@ -58,6 +58,16 @@ class Holdout:
     tail: bool = False
     spread: bool = False
 
+    @property
+    def surely_whole(self) -> float:
+        """A training document of up to so many bytes can't be what is left of a long one."""
+        return 0 if self.tail else LONG_DOCUMENT * (1 - self.fraction) / 2
+
+    @property
+    def hides_hashes(self) -> bool:
+        """Whether a long document's parts have hashes of their own, so that a copy of it goes unseen."""
+        return self.fraction > 0 and not self.spread
+
 
 def decide_holdout(
     readers: Iterable[PieceReader], tokenizer: Tokenizer, skip_errors: bool, wanted: Holdout

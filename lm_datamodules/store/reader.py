@@ -17,10 +17,9 @@ from lm_datamodules.files.writing import writing_to
 from lm_datamodules.ragged import Ints
 from lm_datamodules.store.folders import Folder, LocalFolder, RemoteFolder, drop_set_aside
 from lm_datamodules.store.manifest import Manifest, Need, load_manifest
+from lm_datamodules.store.parts import Holdout
 from lm_datamodules.store.shard import Shard, is_intact, read_footer
 from lm_datamodules.token_files.stream import TokenStream
-
-_ENDS_AT_ONCE = 2**15
 
 
 class StoredDocument(NamedTuple):
@@ -37,6 +36,7 @@ class Store:
     def __init__(self, folder: LocalFolder, need: Need) -> None:
         self.folder = folder
         self.manifest = _usable_manifest(folder, need)
+        self.holdout = Holdout(**self.manifest.holdout)
         self._shards = self.manifest.shards
         self._token_bounds = list(accumulate((shard.tokens for shard in self._shards), initial=0))
         self._document_bounds = list(accumulate((shard.documents for shard in self._shards), initial=0))
@@ -64,10 +64,9 @@ class Store:
             yield self._column(shard, name)[: max(0, self.documents - first)]
 
     def ends(self) -> Iterator[Ints]:
-        """Where the documents in use end in the stream, some at a time. The last may end beyond it."""
+        """Where the documents in use end in the stream, shard by shard. The last may end beyond it."""
         for ends, before in zip(self.columns("end"), self._token_bounds, strict=False):
-            for first in range(0, len(ends), _ENDS_AT_ONCE):
-                yield ends[first : first + _ENDS_AT_ONCE].astype(np.int64) + before
+            yield ends.astype(np.int64) + before
 
     def document_at(self, position: int) -> StoredDocument:
         return self.document(self._document_number(position))

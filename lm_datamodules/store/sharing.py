@@ -1,17 +1,12 @@
 """Corpora that share a source must hold out the same text, or one trains on the other's validation set."""
 
-import warnings
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from itertools import permutations
+from collections.abc import Collection, Sequence
 
-import numpy as np
-
-from lm_datamodules.errors import ConfigError, LMDataWarning, naming
-from lm_datamodules.files.memo import digest
+from lm_datamodules.errors import ConfigError, naming
 from lm_datamodules.sources.base import BaseSource, Source
 from lm_datamodules.store.corpus import CorpusSources
-from lm_datamodules.store.split import Split, SplitName
+from lm_datamodules.store.split import SplitName
 
 
 def check_shared_rules(corpora: Sequence[CorpusSources]) -> None:
@@ -26,12 +21,18 @@ def check_shared_rules(corpora: Sequence[CorpusSources]) -> None:
                     "would train on the other's validation text. Give both the same `val_fraction`, or a "
                     "`val_source`."
                 )
+            if (
+                one.val_fraction
+                and isinstance(_source(one), Source)
+                and one.settings.holdout != other.settings.holdout
+            ):
+                raise ConfigError(f"{names} but hold out other parts of it. Give both the same `holdout`.")
             if one.val_fraction and (clash := _holdout_clash(_source(one), _source(other))):
                 raise ConfigError(f"{names} {clash}")
 
 
-def warn_of_trained_evaluation_files(corpora: Sequence[CorpusSources], trained: Collection[str]) -> None:
-    """Compares whole files, which costs nothing. `plan` compares documents."""
+def check_evaluation_files(corpora: Sequence[CorpusSources], trained: Collection[str]) -> None:
+    """For `decontaminate: exact`: a file that is both trained on and scored must give equal documents."""
     scored = [
         (corpus, split)
         for corpus in corpora
@@ -43,49 +44,15 @@ def warn_of_trained_evaluation_files(corpora: Sequence[CorpusSources], trained: 
     ]
     holders = _holders(training) if scored else {}
     for corpus, split in scored:
-        contents = _source(corpus, split).contents()
-        found = {holder for content in contents for holder in holders.get(content, ())}
+        source = _source(corpus, split)
+        found = {holder for content in source.contents() for holder in holders.get(content, ())}
         for other in sorted(found, key=training.index):
-            warnings.warn(
-                f"The `{split}_source` of {corpus.settings.noun} '{corpus.settings.name}' is also in the "
-                f"`source` of {other.settings.noun} '{other.settings.name}', so it may score training text.",
-                LMDataWarning,
-                stacklevel=1,
-            )
-
-
-def check_tiny_holdouts(
-    corpora: Sequence[CorpusSources], splits: Mapping[str, Mapping[SplitName, Split]]
-) -> None:
-    """Check corpora that share a source where one is too small for the usual holdout rule.
-
-    That one holds out its lowest-hash text instead, and the larger one may train on that text.
-    """
-    pairs: list[tuple[CorpusSources, ...]] = []
-    for group in _sharing(corpora):
-        distinct = {
-            digest([split.identity for split in splits[corpus.settings.name].values()]): corpus
-            for corpus in reversed(group)
-        }
-        pairs += permutations(reversed(distinct.values()), 2)
-    for one, other in pairs:
-        tiny, large = (splits[corpus.settings.name]["train"].store for corpus in (one, other))
-        if tiny is None or large is None or (lowest := tiny.manifest.holdout["lowest"]) is None:
-            continue
-        # A text whose tail is held out is indexed by the hashes of its two parts, not by `lowest`.
-        whole = [np.array([lowest], np.uint64)]
-        trained = np.concatenate([*tiny.columns("hash"), *(whole if tiny.manifest.holdout["tail"] else [])])
-        validation = splits[other.settings.name]["val"].store
-        if any(np.isin(hashes, whole).any() for hashes in large.columns("hash")):
-            clash = "trains on the text that it holds out instead"
-        elif validation and any(np.isin(hashes, trained).any() for hashes in validation.columns("hash")):
-            clash = "holds out text that it trains on"
-        else:
-            continue
-        raise ConfigError(
-            f"{one.settings.label} is too small for `val_fraction` to split, and {other.settings.noun} "
-            f"'{other.settings.name}' {clash}. Change `val_fraction` for both, or give both a `val_source`."
-        )
+            if not isinstance(source, Source) or _cut_differently(source, _source(other)):
+                raise ConfigError(
+                    f"The `{split}_source` of {corpus.settings.noun} '{corpus.settings.name}' is also in the "
+                    f"`source` of {other.settings.noun} '{other.settings.name}', as ready-made tokens or cut "
+                    "into other documents. Take it out of the `source`, or set `decontaminate` to 'near'."
+                )
 
 
 def _source(corpus: CorpusSources, split: SplitName = "train") -> BaseSource:
@@ -96,16 +63,20 @@ def _is_used_whole(source: BaseSource) -> bool:
     return not isinstance(source, Source) or (not source.filters and source.fraction_range is None)
 
 
+def _cut_differently(one: BaseSource, other: BaseSource) -> bool:
+    first, second = one.identity(), other.identity()
+    return any(first.get(setting) != second.get(setting) for setting in ("split", "separator", "regrouped"))
+
+
 def _holdout_clash(one: BaseSource, other: BaseSource) -> str | None:
     """Why two sources that share some data would hold out different text, if they would."""
-    first, second = one.identity(), other.identity()
     if isinstance(one, Source):
-        if any(first.get(setting) != second.get(setting) for setting in ("split", "separator", "regrouped")):
+        if _cut_differently(one, other):
             return (
                 "but cut it into different documents, so one would train on the other's validation text. "
                 "Give both the same `split` and `separator`, or a `val_source`."
             )
-    elif first != second:
+    elif one.identity() != other.identity():
         return (
             "in part, and each holds out the end of its own token files, which the other may train on. "
             "Give both the same files, or a `val_source`."

@@ -8,6 +8,8 @@ from concurrent.futures import Executor
 from contextlib import closing
 from typing import Any
 
+import numpy as np
+
 from lm_datamodules.documents import Chat, Remark, Skipped
 from lm_datamodules.errors import SourceError, printable
 from lm_datamodules.files.memo import digest
@@ -15,7 +17,7 @@ from lm_datamodules.migrations.stores import StoreMigration
 from lm_datamodules.sources.base import Source, parses_special_tokens, qualified_name, with_scores
 from lm_datamodules.sources.records import Score
 from lm_datamodules.store.build import Target, build, is_ready
-from lm_datamodules.store.checking import SAMPLED, checked_documents
+from lm_datamodules.store.checking import LONG_DOCUMENT, SAMPLED, checked_documents
 from lm_datamodules.store.folders import RemoteFolder
 from lm_datamodules.store.manifest import READER_VERSION, Manifest, Need, load_manifest
 from lm_datamodules.store.parts import TRAIN, VAL, Holdout, decide_holdout, route
@@ -23,6 +25,7 @@ from lm_datamodules.store.piece import Encoder
 from lm_datamodules.store.reader import Store, fetch
 from lm_datamodules.store.split import Split, SplitBuilder, SplitName, SplitSpec
 from lm_datamodules.tokenization.parsing import ParsingTokenizer
+from lm_datamodules.values import exact
 
 logger = logging.getLogger("lm_datamodules")
 
@@ -54,6 +57,8 @@ class TextSplitBuilder:
         splits: dict[SplitName, Split] = {}
         for side, target in targets.items():
             store = Store(spec.cache.mirror / chosen.targets[side].key, target.need)
+            if side == VAL and target.need.tokens:
+                store = _to_its_documents_end(store)
             # An identity stands for the source and the settings, whichever folder holds their tokens.
             identity = target.recipe | {"tokens": store.stream.tokens}
             splits["val" if side == VAL else spec.split] = Split(
@@ -140,7 +145,7 @@ class TextSplitBuilder:
         }
         if spellings := _template_tokens(spec):
             recipe["template_tokens"] = spellings
-        needs = {"train": Need(tokens=settings.max_tokens), "val": Need(documents=settings.val_docs)}
+        needs = {"train": Need(tokens=settings.max_tokens), "val": _validation_need(spec)}
 
         def target(of: SplitName, **rule: object) -> Target:
             about = {
@@ -205,6 +210,23 @@ def disambiguate_class_names(builders: Iterable[SplitBuilder]) -> None:
         is_clash = len({type(builder.source) for builder in group}) > 1
         for builder in group:
             builder.has_name_clash = is_clash
+
+
+def _validation_need(spec: SplitSpec) -> Need:
+    settings = spec.settings
+    if isinstance(settings.val_docs, int):
+        return Need(documents=settings.val_docs)
+    if settings.val_docs is None or not (spec.val_fraction and settings.max_tokens):
+        return Need()
+    fraction = exact(spec.val_fraction)  # What is held out of the part that `max_tokens` takes.
+    return Need(tokens=math.ceil(settings.max_tokens * fraction / (1 - fraction)))
+
+
+def _to_its_documents_end(store: Store) -> Store:
+    """Unless the last document is a long one, of which the store may hold only the start."""
+    sizes = np.concatenate(list(store.columns("bytes")))
+    is_short = len(sizes) == store.documents and sizes[-1] <= LONG_DOCUMENT
+    return Store(store.folder, Need(documents=store.documents)) if is_short else store
 
 
 def _template_tokens(spec: SplitSpec) -> dict[str, str | None]:

@@ -57,7 +57,7 @@ class TokenStream:
         return TokenStream(self._files, self.eos_id, first + start, first + min(stop, self.tokens))
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        parts = [self.array(file.tokens)[low:high] for file, _, low, high in self._overlaps(start, stop)]
+        parts = [self.array(file.tokens)[low:high] for file, low, high in self._overlaps(start, stop)]
         return np.concatenate(parts) if parts else np.empty(0, self.dtype)
 
     def read_mask(self, start: int, stop: int) -> NDArray[np.uint8] | None:
@@ -66,7 +66,7 @@ class TokenStream:
             return None
         parts = [
             self.array(file.mask)[low:high] if file.mask else np.ones(high - low, np.uint8)
-            for file, _, low, high in self._overlaps(start, stop)
+            for file, low, high in self._overlaps(start, stop)
         ]
         return np.concatenate([np.empty(0, np.uint8), *parts], dtype=np.uint8, casting="unsafe")
 
@@ -79,9 +79,8 @@ class TokenStream:
 
     def places(self, starts: Ints, stops: Ints) -> Places:
         """Where many spans lie."""
-        lengths = stops - starts
         # Addresses are made from these, so a damaged packing table must not get past here.
-        if len(starts) and (starts.min() < 0 or lengths.min() < 0 or stops.max() > self.tokens):
+        if len(starts) and (starts.min() < 0 or (stops < starts).any() or stops.max() > self.tokens):
             raise StoreError(
                 "A row lies outside its tokens. Run `lightning cache verify`, then `lightning prepare`."
             )
@@ -89,7 +88,11 @@ class TokenStream:
         if self.tokens > _HUGE_TOKENS and self._rows_since_remap > _ROWS_BETWEEN_REMAPS:
             self._maps = {}
             self._rows_since_remap = 0
+        return self._locate(starts, stops)
+
+    def _locate(self, starts: Ints, stops: Ints) -> Places:
         edges = self._edges
+        lengths = stops - starts
         spans = np.arange(len(starts))
         files = edges[1:-1].searchsorted(starts, "right")
         if (stops > edges[files + 1]).any():
@@ -116,13 +119,13 @@ class TokenStream:
         """The document ends within these places or at their edges: each one's span, and its position."""
         found = [(np.empty(0, np.int64), np.empty(0, np.int64))]
         counts = self._end_counts[places.files]
-        spans, files, lows, _, lengths = (column[counts > 0] for column in places)
+        spans, files, lows, starts, lengths = (column[counts > 0] for column in places)
         if len(spans):
             addresses, maps = self.addresses(files, "ends")
             firsts = count_up_to(addresses, self._end_counts[files], lows)
             taken = count_up_to(addresses, self._end_counts[files], lows + lengths) - firsts
             ends = joined(addresses + 8 * firsts, taken, maps, np.dtype(np.int64))
-            found.append((spans.repeat(taken), ends + self._edges[files].repeat(taken)))
+            found.append((spans.repeat(taken), ends + (starts - lows).repeat(taken)))
         spans, files, lows, starts, lengths = (column[counts < 0] for column in places)
         if len(spans) and self.eos_id is not None:
             addresses, maps = self.addresses(files, "tokens")
@@ -152,14 +155,14 @@ class TokenStream:
             return np.empty(0, stored.dtype)
         return np.frombuffer(self._map(stored).view, stored.dtype, stored.count, stored.offset)
 
-    def _overlaps(self, start: int, stop: int) -> Iterator[tuple[TokenFile, int, int, int]]:
-        """Each file that the range touches, its position in the stream, and the range within it."""
+    def _overlaps(self, start: int, stop: int) -> Iterator[tuple[TokenFile, int, int]]:
+        """Each file that the range touches, and the range within it."""
         start, stop = start + self._first, min(stop, self.tokens) + self._first
         number = bisect_right(self._bounds, start) - 1
         while start < stop:
             base = self._bounds[number]
             end = min(stop, self._bounds[number + 1])
-            yield self._files[number], base - self._first, start - base, end - base
+            yield self._files[number], start - base, end - base
             start = end
             number = number + 1
 

@@ -16,6 +16,7 @@ import fsspec
 import torch
 from lightning.pytorch import Trainer
 
+from lm_datamodules.batches.saved_data import SavedData
 from lm_datamodules.errors import ConfigError, LMDataError, LMDataWarning
 from lm_datamodules.files.names import is_url, redact
 from lm_datamodules.migrations.checkpoints import CHECKPOINT_KEY, upgrade_checkpoint
@@ -237,10 +238,10 @@ def _modified(path: str) -> float:
     return float(files.modified(files.find(name)[0]).timestamp())  # Object storage has no time for a folder.
 
 
-def data_behind(path: str) -> tuple[dict[str, str], frozenset[str]]:
-    """The commit at which a checkpoint's run read each branch of the Hub, and the stores that it keeps."""
+def data_behind(path: str) -> tuple[dict[str, str], SavedData]:
+    """The commit at which a checkpoint's run read each branch of the Hub, and what else it fixes."""
     try:
         saved = read_checkpoint(path)[CHECKPOINT_KEY] or {}
-        return dict(saved["commits"]), frozenset(saved["identity"]["outdated"])
+        return dict(saved["commits"]), SavedData.of(saved["identity"])
     except (LMDataError, OSError, KeyError):  # Loading it will say what is wrong, or name the other data.
-        return {}, frozenset()
+        return {}, SavedData()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lm_datamodules.batches.corpora import OpenCorpora
-from lm_datamodules.batches.identity import Identity, scores_alike
+from lm_datamodules.batches.identity import Identity, scores_alike, unscored
 from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.batches.state import RunState
 from lm_datamodules.decisions import Decision
@@ -126,8 +126,12 @@ class HistoryRecorder:
         return records[-1]
 
     def drop_changed_sets(self, saved: Identity, corpora: OpenCorpora) -> None:
-        """A corpus with no stage may be edited at a resume, and its old scores then mean nothing."""
-        kept = [name for name in saved["sets"] if name in corpora.settings]
+        """A corpus with no stage may be edited at a resume, and any set may lose leaked documents.
+
+        Its old scores then mean nothing.
+        """
+        names = {**saved["sets"], **saved["unscored"], **unscored(corpora)}
+        kept = [name for name in names if name in corpora.settings]
         changed = _warn_of_changed(kept, saved, corpora, "their earlier scores are dropped")
         for validation in self.history.validations if changed else ():
             validation.sets = {

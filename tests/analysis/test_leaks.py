@@ -13,22 +13,8 @@ from lm_datamodules import Corpus, CurriculumDataModule, LMDataWarning, StageDat
 from lm_datamodules.analysis.leaks.search import find_leaks
 from lm_datamodules.cli import main
 from tests.support.data import EOS, stage, write_jsonl
+from tests.support.prose import edited, prose
 from tests.support.tokenizers import write_tokenizer
-
-SYLLABLES = "ka lo mi ne su ta ré vö ди на ко лы".split()  # noqa: SIM905
-
-
-def prose(count, seed, words=(60, 90)):
-    chooser = random.Random(seed)
-
-    def word():
-        return "".join(chooser.choices(SYLLABLES, k=chooser.randint(1, 4)))
-
-    return [" ".join(word() for _ in range(chooser.randint(*words))) for _ in range(count)]
-
-
-def edited(text, every):
-    return " ".join("changed" if n % every == every - 1 else each for n, each in enumerate(text.split()))
 
 
 def runs_of(text):

@@ -4,7 +4,7 @@ import xxhash
 from lm_datamodules.errors import ConfigError, SourceError
 from lm_datamodules.sources import FileSource, IterableSource
 from lm_datamodules.store.checking import LONG_DOCUMENT
-from lm_datamodules.store.sharing import check_shared_rules, check_tiny_holdouts
+from lm_datamodules.store.sharing import check_shared_rules
 from tests.store.helpers import build, contents, corpus, expected, ids, is_held_out
 from tests.support import data
 from tests.support.data import documents, write_jsonl
@@ -50,13 +50,40 @@ def test_a_long_document_gives_its_tail(tmp_path, monkeypatch, from_file):
     monkeypatch.setattr("lm_datamodules.sources.formats.text.LONG_TEXT_BYTES", 1000)
     text = " é ".join(documents("A", 4000))[:199_999] + "\n"
     (tmp_path / "book.txt").write_text(text)
-    found = sides(build(str(tmp_path / "book.txt"))) if from_file else of([text])
+    found = (
+        sides(build(str(tmp_path / "book.txt"), holdout="tail")) if from_file else of([text], holdout="tail")
+    )
     assert found == {"train": [text[:180_000]], "val": [text[180_000:]]}
+
+
+@pytest.mark.parametrize("fraction", [0.001, 0.01, 0.1, 0.9])
+@pytest.mark.parametrize("length", [70_000, 400_000])
+def test_or_by_default_stretches_from_all_through_it(length, fraction):
+    text = " ".join(f"é{number}" for number in range(length))[:length]
+    found = of([text], val_fraction=fraction)
+    starts = [text.index(stretch) for stretch in found["val"]]
+    middles = [
+        (start + len(stretch) / 2) / length for start, stretch in zip(starts, found["val"], strict=True)
+    ]
+    assert middles == pytest.approx([(number + 0.5) / len(starts) for number in range(len(starts))], abs=0.01)
+    assert len(starts) >= 2 and sum(map(len, found["val"])) == pytest.approx(length * fraction, rel=0.15)
+    assert all(stretch.startswith(" é") for stretch in found["val"])
+    for stretch in found["val"]:
+        text = text.replace(stretch, "", 1)
+    assert found["train"] == [text]
+
+
+@pytest.mark.parametrize("fraction", [1e-9, 0.3, 0.5, 1 - 1e-9])
+def test_no_character_of_a_tiny_text_is_lost_or_doubled(fraction):
+    for length in range(2, 27):
+        text = "a bcd efg hijk lmnopqrstuv"[:length].strip() + "z"
+        found = of([text], val_fraction=fraction)
+        assert sorted("".join(found["train"] + found["val"])) == sorted(text)
 
 
 def test_long_means_over_65536_characters(texts):
     whole, cut = "é" * LONG_DOCUMENT, "ü" * (LONG_DOCUMENT + 1)
-    found = of([*texts, whole, cut])
+    found = of([*texts, whole, cut], holdout="tail")
     assert whole in found["val" if is_held_out(whole) else "train"]
     assert (found["train"][-1], found["val"][-1]) == (cut[6554:], cut[:6554])
 
@@ -77,9 +104,11 @@ def test_a_tiny_source_holds_out_its_lowest_hash(texts, fraction, caplog):
     assert "too small for `val_fraction`" in caplog.text
 
 
-def test_a_single_text_gives_its_tail(caplog):
-    assert of(["abcdefghijklmnopqrst"] * 2) == {"train": ["abcdefghijklmnopqr"] * 2, "val": ["st"] * 2}
-    assert "the end of its one text" in caplog.text
+def test_a_single_text_gives_part_of_itself(caplog):
+    twice = ["abcdefghijklmnopqrst"] * 2
+    assert of(twice, holdout="tail") == {"train": ["abcdefghijklmnopqr"] * 2, "val": ["st"] * 2}
+    assert of(twice) == {"train": ["abcdfghijklmnpqrst"] * 2, "val": ["e", "o"] * 2}
+    assert "part of its one text" in caplog.text
 
 
 @pytest.mark.parametrize("only", ["a", {"messages": [{"role": "user", "content": "Hello there"}]}])
@@ -94,7 +123,6 @@ def test_validation_is_the_first_val_docs_whatever_the_budget(source, texts, sma
     assert sides(splits)["val"] == list(filter(is_held_out, texts))[:50]
     assert ids(splits["train"]) == expected(texts)["train"][0][:max_tokens]
     assert splits["val"].store.documents == 50
-    assert splits["val"].tokens_per_byte == len(ids(splits["val"])) / (len(ids(splits["val"])) - 50)
 
 
 def test_val_docs_can_grow_and_shrink(source, texts, small):
@@ -118,27 +146,7 @@ def test_stages_that_share_a_source_must_share_its_rule(source, tmp_path):
         corpus([other, source], name="b", val_fraction=0.2),
         corpus(FileSource(source, max_docs=9), name="b", val_fraction=0),
         corpus(source, name="b", val_source=other),
+        corpus(source, name="b", holdout="tail"),
     ):
         with pytest.raises(ConfigError, match="'a' and 'b' share a source"):
             check_shared_rules([corpus(source), second])
-
-
-@pytest.mark.parametrize(
-    ("held_out", "count", "clash"),
-    [
-        (False, 3, "trains on the text"),
-        (False, 1, "trains on the text"),
-        (True, 3, "holds out text"),
-        (True, 1, "holds out text"),
-    ],
-)
-def test_a_tiny_part_of_a_shared_source_cannot_leak(tmp_path, texts, held_out, count, clash):
-    path = write_jsonl(tmp_path / "a.jsonl", sorted(texts, key=lambda text: is_held_out(text) != held_out))
-    tiny = [corpus(FileSource(path, max_docs=count), name=name) for name in ("a", "twin")]
-    whole, splits = corpus(path, name="b"), {}
-    for each in (*tiny, whole):
-        each.prepare()
-        splits[each.settings.name] = each.open()
-    check_tiny_holdouts(tiny, splits)
-    with pytest.raises(ConfigError, match=f"stage 'b' {clash}"):
-        check_tiny_holdouts([tiny[0], whole], splits)

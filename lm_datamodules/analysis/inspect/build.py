@@ -132,9 +132,10 @@ def _rows(
             for start, stop in pairwise(sorted({low, *ends, high})):
                 part = slice(start - origin, stop - origin)
                 segments = list(_segments(curriculum.tokenizer, tokens[part], targets[part]))
-                document, file, line = split.store.document_at(start) if split.store else (None, None, None)
-                score = windows.ordered.scores.at(start) if windows.ordered else None
-                passages.append(Passage(document, file, line, start, stop, segments, score))
+                at = split.place(start)
+                stored = int(split.in_whole(np.array([start]))[0])
+                score = windows.ordered.scores.at(stored) if windows.ordered else None
+                passages.append(Passage(at.document, at.file, at.line, start, stop, segments, score))
         yield InspectedRow(
             stage=key.corpus,
             source=split.description,

@@ -1,6 +1,5 @@
 """`plan --leaks`: held-out text that the training text quotes or nearly copies.
 
-ngrams  hashes of word n-grams, computed from tokens
-search  one scan of the training text for the held-out text's n-grams
-result  what was found, as dataclasses and text
+search  what `cleaning/near.py` finds, for each set and corpus
+result  that, as dataclasses and text
 """

@@ -2,38 +2,26 @@
 
 from dataclasses import dataclass
 
-from lm_datamodules.analysis.leaks.ngrams import RUN_WORDS
+from lm_datamodules.cleaning.ngrams import RUN_WORDS
+from lm_datamodules.store.split import SPLIT_NOUNS, TextPlace
 from lm_datamodules.terminal import format_table, one_line
 
-_SET_NAMES = {"val": "validation", "test": "test"}
-
 
 @dataclass(frozen=True)
-class TextPlace:
-    """Token `token` of a split. It is in `document`, which starts at `line` of `file`.
+class LeakedDocument:
+    """`runs_found` of its `runs` are in the training text. The places are those of the longest stretch."""
 
-    Those three are None for ready-made tokens.
-    """
-
-    document: int | None
-    file: str | None
-    line: int | None
-    token: int
-
-    def __str__(self) -> str:
-        token = f"token {self.token:,}"
-        return token if self.file is None else f"{self.file}, in the document at line {self.line} ({token})"
-
-
-@dataclass(frozen=True)
-class LeakExample:
-    """The leaked document with the most `runs_found`. `text` starts its longest stretch of them."""
-
-    text: str
     runs: int
     runs_found: int
     held_out: TextPlace
     trained: TextPlace
+
+
+@dataclass(frozen=True)
+class LeakExample(LeakedDocument):
+    """The leaked document with the most `runs_found`. `text` starts its longest stretch of them."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -53,10 +41,11 @@ class Leak:
     runs: int
     runs_found: int
     example: LeakExample | None
+    leaked: list[LeakedDocument]
 
     def __str__(self) -> str:
         return (
-            f"{self.documents:,} of the {self.out_of:,} {_SET_NAMES[self.split]} documents of "
+            f"{self.documents:,} of the {self.out_of:,} {SPLIT_NOUNS[self.split]} documents of "
             f"'{self.corpus}' ({_percent(self.documents, self.out_of)}) have over half of their "
             f"{RUN_WORDS}-word runs in the training text of '{self.trained_in}'."
         )
@@ -67,7 +56,7 @@ def leak_lines(leaks: list[Leak]) -> str:
         return ""
     rows = [
         [
-            f"{leak.corpus} ({_SET_NAMES[leak.split]})",
+            f"{leak.corpus} ({SPLIT_NOUNS[leak.split]})",
             leak.trained_in,
             *(f"{count:,}" for count in (leak.out_of, leak.too_short, leak.documents)),
             _percent(leak.documents, leak.out_of),

@@ -13,7 +13,7 @@ import numpy as np
 
 from lm_datamodules.analysis.leaks.search import find_leaks
 from lm_datamodules.analysis.plan.corpora import corpus_notes, planned_corpora, planned_windows
-from lm_datamodules.analysis.plan.overlap import documents_in_use, find_overlaps
+from lm_datamodules.analysis.plan.overlap import find_overlaps, unchecked
 from lm_datamodules.analysis.plan.rates import GivenSchedule, planned_rates
 from lm_datamodules.analysis.plan.repeats import coverage_by_corpus
 from lm_datamodules.analysis.plan.result import (
@@ -86,15 +86,10 @@ def make_plan(
     run = checked_plan(followed.plan)
     epochs = _merged(_epochs(run, settings)) if settings.limit_train_batches else []
     rates = list(planned_rates(run, followed, schedule))
-    overlaps, unchecked = find_overlaps(run.corpora)
-    for overlap in overlaps:
-        warnings.warn(
-            f"{overlap} That flatters its scores. Remove them from one side.", LMDataWarning, stacklevel=3
-        )
     found = find_leaks(run) if leaks else None
     for leak in found or ():
         if leak.documents:
-            warnings.warn(f"{leak} That flatters its scores.", LMDataWarning, stacklevel=3)
+            warnings.warn(f"{leak} `decontaminate: near` leaves them out.", LMDataWarning, stacklevel=3)
     steps = _total(epochs, "steps")
     whole = None if run.schedule.endless else run.total_steps
     stopped_by = None
@@ -118,8 +113,8 @@ def make_plan(
         curriculum_steps=whole,
         epochs=epochs,
         stages=stages,
-        overlaps=overlaps,
-        unchecked=unchecked,
+        overlaps=list(find_overlaps(run.corpora)),
+        unchecked=list(unchecked(run.corpora)),
         corpora=corpora,
         notes=[*run.schedule.notes, *run.order.notes, *shortfalls(run.corpora), *notes],
         decisions=list(run.decisions),
@@ -237,7 +232,7 @@ def _stages(run: RunPlan, epochs: list[PlannedEpochs]) -> list[PlannedStage]:
             PlannedStage(
                 name=name,
                 source=splits["train"].description if splits else None,
-                documents=documents_in_use(splits["train"]) if splits else None,
+                documents=splits["train"].documents if splits else None,
                 source_tokens=tokens.get("train", 0),
                 val_tokens=tokens.get("val", 0),
                 test_tokens=tokens.get("test", 0),

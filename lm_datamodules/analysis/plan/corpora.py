@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from lm_datamodules.analysis.plan.order import planned_order
-from lm_datamodules.analysis.plan.overlap import documents_in_use
+from lm_datamodules.analysis.plan.overlap import left_out
 from lm_datamodules.analysis.plan.repeats import Coverage
 from lm_datamodules.analysis.plan.result import PlannedCorpus, PlannedEpochs, PlannedWindows
 from lm_datamodules.batches.plan import RunPlan
@@ -39,12 +39,16 @@ def planned_corpora(
         drawn = sum(by_stage[name].values())
         unique, estimated = coverage[name].unique_tokens(drawn)
         caps = filter(None, (curriculum.settings[alias].max_passes for alias in names))
+        copies = copy_share = None
+        if train is not None and (stored := train.whole.documents):
+            copies = curriculum.cleaning.copies(name).copies
+            copy_share = copies / stored
         corpora.append(
             PlannedCorpus(
                 name=name,
                 also_named=names[1:],
                 source=next(iter(splits.values())).description,
-                documents=documents_in_use(train) if train else None,
+                documents=train.documents if train else None,
                 source_tokens=train.stream.tokens if train else 0,
                 val_tokens=splits["val"].stream.tokens if "val" in splits else 0,
                 test_tokens=splits["test"].stream.tokens if "test" in splits else 0,
@@ -57,6 +61,9 @@ def planned_corpora(
                 estimated=estimated,
                 windows=[cut for alias in names for cut in windows[alias]],
                 order=planned_order(run, name),
+                copies=copies,
+                copy_share=copy_share,
+                left_out=list(left_out(curriculum, name)),
             )
         )
     return corpora

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 
 from lm_datamodules.analysis.leaks.result import Leak, leak_lines
-from lm_datamodules.analysis.plan.overlap import Overlap
+from lm_datamodules.analysis.plan.overlap import LeftOut, Overlap
 from lm_datamodules.decisions import Decision
 from lm_datamodules.terminal import format_table, one_line
 
@@ -118,6 +118,8 @@ class PlannedCorpus:
 
     `unique_tokens` come for the first time, and `repeated_tokens` again. With `estimated`, that is what is
     expected of independent shuffles. Those two, `drawn_tokens` and `passes` are None for an endless run.
+    `documents` and `source_tokens` are without what is `left_out`. `copies` counts the stored documents that
+    equal an earlier one, with `dedup` or without, and is None for ready-made tokens.
     """
 
     name: str
@@ -136,6 +138,9 @@ class PlannedCorpus:
     estimated: bool
     windows: list[PlannedWindows]
     order: PlannedOrder | None = None
+    copies: int | None = None
+    copy_share: float | None = None
+    left_out: list[LeftOut] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -199,6 +204,7 @@ class Plan:
             self._rate_table(),
             self._mix_table(),
             self._corpus_table(),
+            self._left_out_table(),
         ]
         parts += [_order_table(corpus.name, corpus.order) for corpus in self.corpora if corpus.order]
         parts += [self._decision_table(), self._bound_lines()]
@@ -297,11 +303,30 @@ class Plan:
                     ),
                     _number(tail),
                     f"{max(padding):.1%}" if padding else "-",
+                    "-" if corpus.copy_share is None else _percent(corpus.copy_share),
                     corpus.source,
                 ]
             )
         key = "Drawn: tokens trained on, in any stage. Tail: tokens after the last window, never seen."
-        return _table([*header, "tail", "padding", "source"], rows, (0, 10), key)
+        key += "\nCopies: the source's documents that equal an earlier one. `dedup` leaves them out."
+        return _table([*header, "tail", "padding", "copies", "source"], rows, (0, 11), key)
+
+    def _left_out_table(self) -> str:
+        rows = [
+            [
+                corpus.name,
+                part.reason,
+                _number(part.count),
+                _number(part.tokens),
+                *map(str, part.places[:1] or "-"),
+            ]
+            for corpus in self.corpora
+            for part in corpus.left_out
+        ]
+        key = "Training leaves these out, and the figures above are without them. --json lists every leak."
+        return (
+            _table(["corpus", "left out", "count", "tokens", "first"], rows, (0, 1, 4), key) if rows else ""
+        )
 
     def _decision_table(self) -> str:
         rows = [[str(decision.step), decision.action, decision.reason] for decision in self.decisions]

@@ -1,0 +1,23 @@
+"""The defaults that a run of an earlier release began with, and so keeps."""
+
+from dataclasses import replace
+
+from lm_datamodules.settings import CorpusSettings
+
+# Up to format 3, the validation set was the first so many held-out documents.
+_VAL_DOCS = 1000
+_PRESETS_VAL_DOCS = {
+    "BabyLMDataModule": None,
+    "FineWebEduDataModule": 1500,
+    "SimpleWikiDataModule": 2000,
+    "TinyStoriesDataModule": 5000,
+}
+
+
+def with_defaults_of(format_number: int, settings: CorpusSettings) -> CorpusSettings:
+    if format_number > 3:
+        return settings
+    val_docs = settings.val_docs
+    if val_docs == "auto":
+        val_docs = _PRESETS_VAL_DOCS.get(settings.declared_by, _VAL_DOCS)
+    return replace(settings, holdout="tail", packing=settings.packing or "concat", val_docs=val_docs)
