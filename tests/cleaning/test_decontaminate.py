@@ -102,13 +102,13 @@ class TestExact:
         assert bytes(token for token in tokens(data) if token != EOS).decode() == "".join(CLEAN)
 
     def test_a_corpus_that_is_all_held_out_is_refused(self, file):
-        with pytest.raises(LMDataError, match="all of its training text is also held out.*`decontaminate`"):
+        with pytest.raises(LMDataError, match=r"all of its training text is also held out.*`decontaminate`"):
             stage(source=file(EXAM), val_source=file(EXAM[::-1]))
 
     def test_a_scored_file_that_is_trained_on_in_another_form_is_refused(self, tmp_path, file):
         (path := tmp_path / "exam.txt").write_text("\n\n".join(EXAM))
         settings = {"source": [str(path), file(CLEAN)], "val_source": FileSource(path, split="paragraphs")}
-        with pytest.raises(LMDataError, match="cut into other documents.*'near'"):
+        with pytest.raises(LMDataError, match=r"cut into other documents.*'near'"):
             stage(**settings)
         assert trained(stage(**settings, decontaminate="near")) == CLEAN
 
@@ -175,7 +175,7 @@ class TestNear:
 
     def test_a_stock_phrase_is_no_leak(self, file):
         stock = book("system prompt", 200)
-        others = [f"{stock} {text}" for text in CLEAN]
+        others = [f"{stock} clean {text}" for text in CLEAN]
         exam = [f"{stock} {text}" for text in EXAM]
         data = stage(source=file([*others, exam[0] + "."]), val_source=file(exam), decontaminate="near")
         assert trained(data)[:60] == others

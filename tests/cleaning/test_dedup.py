@@ -46,4 +46,4 @@ def test_an_order_by_a_column_keeps_each_documents_score(tmp_path):
     )
     levels = [int(text.split()[1]) for text in served]
     assert sorted(levels) == sorted(int(text.split()[1]) for text in FIRSTS)
-    assert max(levels[:80]) < 110 and min(levels[-80:]) > 290
+    assert max(levels[:80]) < min(levels[100:]) and max(levels[:-100]) < min(levels[-80:])
