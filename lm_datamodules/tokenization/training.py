@@ -17,8 +17,12 @@ from lm_datamodules.tokenization.template_input import THINKING_END, THINKING_ST
 
 TURN = "<|turn|>"
 SPECIAL_TOKENS = (BOS, EOS, TURN, THINKING_START, THINKING_END)
-# The split built into the ByteLevel pre-tokenizer (GPT-2's), which every engine has a fast path for.
-_SPLIT = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# Where words end. Marks (\p{M}), such as the vowel signs of Hindi and Thai, count as letters. The engines
+# have a fast path for this very text of the pattern, and not for a variant of it.
+_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _CONFIG = "tokenizer_config.json"
 # Left beside a new tokenizer, these would override its config.
 _STALE = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
@@ -108,14 +112,15 @@ def _definition(tokens: list[bytes]) -> Json:
     ranks = {token: rank for rank, token in enumerate(tokens)}
     vocab = {spell(token): rank for token, rank in ranks.items()}
     special = {token: id_ for id_, token in enumerate(SPECIAL_TOKENS, len(tokens))}
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    split = {"type": "Split", "pattern": {"Regex": _SPLIT}, "behavior": "Isolated", "invert": False}
     return {
         "version": "1.0",
         "truncation": None,
         "padding": None,
         "added_tokens": [added_token(token, id_, {"special": True}) for token, id_ in special.items()],
         "normalizer": None,
-        "pre_tokenizer": byte_level,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
         "post_processor": None,
         "decoder": byte_level,
         "model": {

@@ -9,7 +9,7 @@ from lm_datamodules.tokenization import load_tokenizer
 from lm_datamodules.tokenization.training import _SPLIT, train_bpe
 
 rustbpe = pytest.importorskip("rustbpe")
-TEXTS = [*inspect.getsource(textwrap).split("\n\n"), "日本語 <|eos|> aaaaaaa " * 50]
+TEXTS = [*inspect.getsource(textwrap).split("\n\n"), "日本語 <|eos|> aaaaaaa किनारे ที่นี่ " * 50]
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +29,17 @@ def test_it_encodes_as_the_trainer_does(trained):
     assert [ids.tolist() for ids in encoded] == [trainer.encode(text) for text in texts]
     assert [tokenizer.decode(ids) for ids in encoded] == texts
     assert sum(map(len, encoded)) < sum(map(len, texts)) / 2
+
+
+@pytest.mark.parametrize(
+    "text", ["नाव सुबह किनारे से निकली", "เรือ ที่นี่ ตอนเช้า", "படகு காலையில் புறப்பட்டது", "cafe\u0301s nai\u0308ve"]
+)
+@pytest.mark.filterwarnings("ignore:The text gives only")
+def test_marks_do_not_cut_words(text, tmp_path):
+    train_bpe([text], 500, tmp_path)
+    tokenizer = load_tokenizer(tmp_path)
+    [ids] = tokenizer.encode_batch([text])
+    assert [tokenizer.decode([id_]).strip() for id_ in ids] == text.split()
 
 
 def test_training_is_repeatable(trained, tmp_path):
