@@ -19,6 +19,9 @@ def main(args: list[str]) -> None:
     parser.add_argument(
         "--drop-loss-mask", action="store_true", help="Leave loss masks out, so that every token is a target."
     )
+    parser.add_argument(
+        "--drop-borders", action="store_true", help="Let documents with no EOS between them run together."
+    )
     data, config = load_data(parser, args)
     if is_url(config.output):
         raise ConfigError("--output must be a local folder. Export there, then upload it.")
@@ -36,8 +39,9 @@ def main(args: list[str]) -> None:
         },
         output,
         format=config.format,
-        vocabulary=Vocabulary(tokenizer.name or "unknown", tokenizer.vocab_size, eos_id),
+        vocabulary=Vocabulary(tokenizer.known_as or "unknown", tokenizer.vocab_size, eos_id),
         drop_loss_mask=config.drop_loss_mask,
+        drop_borders=config.drop_borders,
     )
     rows = [[each.stage, each.split, f"{each.tokens:,}", each.dtype, output / each.path] for each in written]
     print(format_table([["corpus", "split", "tokens", "dtype", "path"], *rows], left=(0, 1, 3, 4)))

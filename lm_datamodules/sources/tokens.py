@@ -26,6 +26,11 @@ from lm_datamodules.token_files.fetching import Servers
 from lm_datamodules.token_files.finding import companions, find, suffix_of
 from lm_datamodules.token_files.formats import SUFFIXES, read_header
 from lm_datamodules.token_files.header import FileGroup, Header
+from lm_datamodules.token_files.padding import repeated_ids
+from lm_datamodules.token_files.provenance import tokenizers_named_in
+from lm_datamodules.token_files.stream import TokenStream
+from lm_datamodules.tokenization.base import Tokenizer
+from lm_datamodules.tokenization.matching import is_tokenizer_named
 from lm_datamodules.values import TokenCount, token_count
 
 _BLOCK_TOKENS = 1 << 18
@@ -34,9 +39,32 @@ _BLOCK_TOKENS = 1 << 18
 class TokenSource(BaseSource):
     """Token ids that need no tokenizing."""
 
+    allow_padding = False
+
     @abstractmethod
     def token_files(self, vocab_size: int) -> list[TokenFile]:
         """Local files of one dtype, none of them empty, whose ids all lie in the vocabulary."""
+
+    def stream(self, tokenizer: Tokenizer) -> TokenStream:
+        """Its tokens, unless they are padded or another tokenizer's."""
+        eos_id = tokenizer.eos_id if tokenizer.has_eos else None
+        stream = TokenStream(self.token_files(tokenizer.vocab_size), eos_id)
+        if not self.allow_padding:
+            self._refuse_padding(stream, tokenizer)
+        return stream
+
+    def _refuse_padding(self, stream: TokenStream, tokenizer: Tokenizer) -> None:
+        for id_, share in self._memo.get("repeated-ids", self.identity(), lambda: repeated_ids(stream)):
+            if _may_pad(id_, tokenizer):
+                raise self._padded(f"{share:.0%} of the targets ({self.describe()}) are runs of", id_)
+
+    def _padded(self, evidence: str, id_: int) -> SourceError:
+        return SourceError(
+            f"{evidence} the id {id_}, which looks like padding, and would be trained on. Save the ids "
+            "without it, as one flat array such as ids[attention_mask == 1], with an EOS after each "
+            "document. To train on them as they are, or to resume a run that did, use "
+            f"{type(self).__name__}(..., allow_padding=True)."
+        )
 
     @property
     def _inputs(self) -> Path:
@@ -67,6 +95,9 @@ class TokenFileSource(TokenSource):
         format: What the files must be. Unset, it is recognised from their suffixes and headers.
         dtype: The integer type of files that don't record theirs, such as `"uint32"`. Unset, a bare `.bin`
             is `uint16`.
+        allow_padding: Train on ids that look like padding, instead of refusing them.
+        check_tokenizer: Refuse files whose metadata names another tokenizer than the run's.
+        allow_403: Take an HTTP 403 for an index, mask or metadata file to mean that there is none.
     """
 
     def __init__(
@@ -75,6 +106,9 @@ class TokenFileSource(TokenSource):
         *,
         format: Literal["nanogpt", "llmc", "megatron", "datatrove", "npy"] | None = None,
         dtype: str | None = None,
+        allow_padding: bool = False,
+        check_tokenizer: bool = True,
+        allow_403: bool = False,
     ) -> None:
         paths: list[Any] = list(path) if isinstance(path, list | tuple) else [path]
         if not paths or not all(isinstance(item, str | os.PathLike) and os.fspath(item) for item in paths):
@@ -86,6 +120,9 @@ class TokenFileSource(TokenSource):
         self.path = path
         self.format = format
         self.dtype = _checked_dtype(dtype)
+        self.allow_padding = _checked_flag("allow_padding", allow_padding)
+        self.check_tokenizer = _checked_flag("check_tokenizer", check_tokenizer)
+        self.allow_403 = _checked_flag("allow_403", allow_403)
         self._locations = [os.fspath(item) for item in paths]
         self._files: list[CheckedFile] | None = None
 
@@ -105,6 +142,37 @@ class TokenFileSource(TokenSource):
 
     def token_files(self, vocab_size: int) -> list[TokenFile]:
         return [file.token_file(vocab_size, self._inputs) for file in self._checked()]
+
+    def stream(self, tokenizer: Tokenizer) -> TokenStream:
+        if self.check_tokenizer:
+            self._refuse_other_tokenizers(tokenizer)
+        return super().stream(tokenizer)
+
+    def _refuse_other_tokenizers(self, tokenizer: Tokenizer) -> None:
+        files = self._checked()
+        named = {
+            checked.header.tokenizer: f"The .metadata file of {checked.file.name}"
+            for checked in reversed(files)
+            if checked.header.tokenizer
+        }
+        for folder in sorted({os.path.dirname(checked.file.path) for checked in files}):
+            named |= tokenizers_named_in(folder)
+        ours = repr(tokenizer.known_as) if tokenizer.known_as else "an object with no name"
+        for name, witness in named.items():
+            if not is_tokenizer_named(name, tokenizer, self._memo):
+                raise SourceError(
+                    f"{witness} says that the tokens were made by {redact(name)!r:.200}, but `tokenizer` is "
+                    f"{ours}, so they may stand for other text. Set `tokenizer` to the one that made them. "
+                    "If both have the same ids, or to resume a run as it was, use "
+                    "TokenFileSource(..., check_tokenizer=False)."
+                )
+
+    def _refuse_padding(self, stream: TokenStream, tokenizer: Tokenizer) -> None:
+        super()._refuse_padding(stream, tokenizer)
+        for checked in self._checked():
+            if checked.row_padding is not None:
+                evidence = f"Most rows of {checked.file.name} begin or end with a run of"
+                raise self._padded(evidence, checked.row_padding)
 
     def _checked(self) -> list[CheckedFile]:
         if self._files is None:
@@ -135,7 +203,7 @@ class TokenFileSource(TokenSource):
         return headers
 
     def _local_files(self) -> Iterator[FileGroup]:
-        remote = Servers(self._memo)
+        remote = Servers(self._memo, self.allow_403)
         mains = find([normalized(location) for location in self._locations], self.format, remote)
         groups = {main: companions(main, remote) for main in mains}
         urls = [url for main, others in groups.items() if is_url(main) for url in (main, *others.values())]
@@ -151,9 +219,10 @@ class TokenArraySource(TokenSource):
     Args:
         ids: A flat list, NumPy array or CPU tensor of integers. It is not copied, so leave it unchanged
             until the data has been set up.
+        allow_padding: Train on ids that look like padding, instead of refusing them.
     """
 
-    def __init__(self, ids: Any) -> None:
+    def __init__(self, ids: Any, *, allow_padding: bool = False) -> None:
         try:
             array = np.asarray(ids)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -163,6 +232,7 @@ class TokenArraySource(TokenSource):
         if array.dtype.kind not in "iu":
             raise ConfigError(f"ids must be integers, not {array.dtype} values.")
         self.ids: NDArray[Any] = array
+        self.allow_padding = _checked_flag("allow_padding", allow_padding)
         self._hash: str | None = None
 
     def attach(self, cache_dir: Path, refresh: bool = False) -> None:
@@ -205,6 +275,8 @@ class RandomTokenSource(TokenSource):
         seed: Which ids. More `tokens` with the same seed continue the same run.
     """
 
+    allow_padding = True  # A small vocabulary repeats by chance.
+
     def __init__(self, *, tokens: TokenCount, seed: int = 0) -> None:
         if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 1 << 64:
             raise ConfigError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r}.")
@@ -232,10 +304,23 @@ class RandomTokenSource(TokenSource):
             yield _mix(state + steps * np.uint64(0x9E3779B97F4A7C15)) % np.uint64(vocab_size)
 
 
+def _may_pad(id_: int, tokenizer: Tokenizer) -> bool:
+    """Text repeats ordinary tokens too, such as the spaces of code."""
+    if id_ in tokenizer.special_tokens.values():
+        return True
+    return id_ == 0 and not tokenizer.token_bytes(0).isspace()
+
+
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
+
+
+def _checked_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} must be true or false, not {value!r}.")
+    return value
 
 
 def _checked_dtype(dtype: Any) -> str | None:

@@ -25,12 +25,10 @@ class TokenSplitBuilder:
 
     def prepare(self, spec: SplitSpec, executor: Executor | None, local_copy: bool) -> None:
         if local_copy:
-            self.source.token_files(spec.tokenizer.vocab_size)
+            self.source.stream(spec.tokenizer)
 
     def open(self, spec: SplitSpec) -> dict[SplitName, Split]:
-        tokenizer = spec.tokenizer
-        eos_id = tokenizer.eos_id if tokenizer.has_eos else None
-        stream = TokenStream(self.source.token_files(tokenizer.vocab_size), eos_id)
+        stream = self.source.stream(spec.tokenizer)
         return _with_tail_held_out(spec, stream, self.source.identity(), self.source.describe(), None)
 
 
@@ -67,6 +65,12 @@ class StoreSplitBuilder:
                 f"the store in {folder} was made with another tokenizer "
                 f"({manifest.about.get('tokenizer') or 'a loaded object'}). Set `tokenizer` to that one."
             )
+        if not manifest.complete and spec.split == "train" and spec.settings.max_tokens is None:
+            raise ConfigError(
+                f"the store in {folder} holds only the first {manifest.tokens:,} tokens of its source. "
+                "Finish it with `lightning prepare`. To train on that part, or to resume a run that did, "
+                f"set `max_tokens` to {_training_tokens(manifest.tokens, spec)}."
+            )
         # A held-out tail is the end of what is stored so far, so it moves if the store is extended.
         budget = spec.settings.max_tokens if spec.split == "train" and not spec.val_fraction else None
         if not manifest.complete and (budget is None or budget > manifest.tokens):
@@ -79,12 +83,16 @@ class StoreSplitBuilder:
         return _with_tail_held_out(spec, store.stream, store.manifest.recipe, str(folder), store)
 
 
+def _training_tokens(tokens: int, spec: SplitSpec) -> int:
+    return tokens - math.ceil(tokens * exact(spec.val_fraction))
+
+
 def _with_tail_held_out(
     spec: SplitSpec, stream: TokenStream, source: dict[str, Any], about: str, store: Store | None
 ) -> dict[SplitName, Split]:
     parts = {spec.split: stream}
     if spec.split == "train":
-        cut = stream.tokens - math.ceil(stream.tokens * exact(spec.val_fraction))
+        cut = _training_tokens(stream.tokens, spec)
         parts = {"train": stream.part(0, min(cut, spec.settings.max_tokens or cut))}
         if spec.val_fraction:
             parts["val"] = stream.part(cut, stream.tokens)

@@ -19,6 +19,7 @@ from lm_datamodules.files.memo import Memo
 from lm_datamodules.files.writing import cache_file
 from lm_datamodules.terminal import format_size
 from lm_datamodules.token_files.header import EndsIndex, FileGroup, Header, blocks
+from lm_datamodules.token_files.padding import row_padding
 
 _WIDER = {1: "uint16", 2: "uint32", 4: "int64"}
 # Ids under 2^20 leave at most this in the upper half of a uint32.
@@ -46,6 +47,7 @@ class CheckedFile:
     documents: int | None
     ends_hash: str | None
     mask_hash: str | None
+    row_padding: int | None
 
     def identity(self) -> list[object]:
         eos_first = self.header.format == "llmc"
@@ -88,7 +90,8 @@ def check(file: FileGroup, header: Header, memo: Memo) -> CheckedFile:
     if (index := header.ends) is not None:
         documents, ends_hash = remembered(memo, "token-ends", index.path, None, lambda: _summary(index))
     mask_hash = None if header.mask is None else scan(header.mask, memo).hash
-    return CheckedFile(file, header, ids, documents, ends_hash, mask_hash)
+    pad_id = row_padding(header.tokens, header.width) if header.width else None
+    return CheckedFile(file, header, ids, documents, ends_hash, mask_hash, pad_id)
 
 
 def outside_vocabulary(value: int, position: int, largest: int, vocab_size: int, hint: str = "") -> str:

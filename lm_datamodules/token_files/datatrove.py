@@ -26,7 +26,7 @@ def dtype_for(vocab_size: int) -> str:
 
 
 def read(file: FileGroup, head: bytes, size: int, dtype: str | None) -> Header:
-    width, count = _datatrove_metadata(file)
+    tokenizer, width, count = _datatrove_metadata(file)
     witness = "its .metadata file"
     index = None
     if path := file.companions.get(".index"):
@@ -53,22 +53,23 @@ def read(file: FileGroup, head: bytes, size: int, dtype: str | None) -> Header:
         mask = ArrayFile(path, "uint8", 0, os.path.getsize(path))
         if mask.count != tokens.count:
             raise file.error(f"has {tokens.count:,} tokens, but its .loss file has {mask.count:,}. {DAMAGED}")
-    return Header("datatrove", tokens, bare, index, mask)
+    return Header("datatrove", tokens, bare, index, mask, tokenizer)
 
 
-def _datatrove_metadata(file: FileGroup) -> tuple[int | None, int | None]:
-    """Bytes per token, which old versions leave out, and the number of tokens."""
+def _datatrove_metadata(file: FileGroup) -> tuple[str | None, int | None, int | None]:
+    """The tokenizer's name, bytes per token (which old versions leave out), and the number of tokens."""
     if ".metadata" not in file.companions:
-        return None, None
+        return None, None, None
     with open(file.companions[".metadata"], "rb") as stream:
         lines = [line.strip() for line in stream.read(1 << 16).splitlines()]
-    _, bar, width = lines[0].rpartition(b"|") if lines else (b"", b"", b"")
+    name, bar, width = lines[0].rpartition(b"|") if lines else (b"", b"", b"")
     if len(lines) < 2 or not lines[1].isdigit() or len(lines[1]) > 19 or (bar and width not in (b"2", b"4")):
         raise file.error(
             "has a bad .metadata file: its first line must be 'tokenizer|2' or 'tokenizer|4', and its "
             "second the number of tokens. Correct it or remove it."
         )
-    return int(width) if bar else None, int(lines[1])
+    tokenizer = (name if bar else lines[0]).decode("utf-8-sig", errors="replace")
+    return tokenizer, int(width) if bar else None, int(lines[1])
 
 
 def write(split: Surveyed, folder: Path, dtype: np.dtype[Any]) -> tuple[str, int]:

@@ -5,7 +5,6 @@ a refusal comes before anything is written, then to write it.
 """
 
 import shutil
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm_datamodules.errors import ConfigError, LMDataWarning, StoreError, naming_stage
+from lm_datamodules.errors import ConfigError, StoreError, naming_stage
 from lm_datamodules.files.writing import temporary_path
 from lm_datamodules.terminal import format_size
 from lm_datamodules.token_files.formats import WRITTEN
@@ -41,6 +40,7 @@ def export(
     format: str,
     vocabulary: Vocabulary,
     drop_loss_mask: bool = False,
+    drop_borders: bool = False,
 ) -> list[Exported]:
     """Write each stage's streams, named by split, into `output/<stage>`. All appears at once, or nothing."""
     if format not in FORMATS:
@@ -56,7 +56,9 @@ def export(
                     split = survey(stream, name, vocabulary)
                     if drop_loss_mask:
                         split = replace(split, masked=0)
-                    _check_fit(stage, split, format)
+                    if drop_borders:
+                        split = replace(split, unmarked=0)
+                    _check_fit(split, format)
                     splits.append((stage, split))
     written = []
     dtype = np.dtype(WRITTEN[format].dtype_for(vocabulary.size))
@@ -84,7 +86,7 @@ def check_output(output: Path) -> None:
             )
 
 
-def _check_fit(stage: str, split: Surveyed, format: str) -> None:
+def _check_fit(split: Surveyed, format: str) -> None:
     limit = int(np.iinfo(WRITTEN[format].dtype_for(split.vocabulary.size)).max)
     if split.largest > limit:
         raise ConfigError(
@@ -97,12 +99,10 @@ def _check_fit(stage: str, split: Surveyed, format: str) -> None:
             "has no loss mask. Choose datatrove, or pass --drop-loss-mask to make every token a target."
         )
     if split.unmarked and format in ("nanogpt", "llmc"):
-        warnings.warn(
-            f"Stage '{stage}': {split.unmarked:,} border(s) between its {split.name} documents have no EOS "
-            f"token, and the {format} format has no other way to mark them. The tokens are written all the "
-            "same; megatron and datatrove would keep the borders.",
-            LMDataWarning,
-            stacklevel=3,
+        raise ConfigError(
+            f"{split.unmarked:,} border(s) between its {split.name} documents have no EOS token, and the "
+            f"{format} format has no other way to mark them. Choose megatron or datatrove, or pass "
+            "--drop-borders to run those documents together."
         )
 
 

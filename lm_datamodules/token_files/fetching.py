@@ -1,12 +1,11 @@
 """Token files behind URLs. They are copied into the local cache, since only local files can be mapped."""
 
 import logging
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from lm_datamodules.errors import LMDataWarning
+from lm_datamodules.errors import SourceError
 from lm_datamodules.files.memo import Memo, digest
 from lm_datamodules.files.names import is_web, shown
 from lm_datamodules.files.remote import Missing, RemoteFile, remember_absence, remote_files
@@ -18,9 +17,10 @@ logger = logging.getLogger("lm_datamodules")
 
 
 class Servers:
-    """What servers hold. Each question is put to them once."""
+    """What servers hold. Each question is put to them once. See `TokenFileSource` for `allow_403`."""
 
-    def __init__(self, memo: Memo) -> None:
+    def __init__(self, memo: Memo, allow_403: bool = False) -> None:
+        self._allow_403 = allow_403
         self._memo = memo
         self._answers: dict[str, list[str]] = {}
         self._files: dict[str, RemoteFile] = {}
@@ -40,11 +40,14 @@ class Servers:
                 # One listing answers for thousands of shards, but a web server gives none.
                 self.expand(url if is_web(url) else f"{url.rpartition('/')[0]}/*")
             except Missing as answer:
+                if answer.status == 403 and not self._allow_403:
+                    raise SourceError(
+                        f"{shown(url)} answered with HTTP 403. If that file exists, the tokens would be "
+                        "misread without it, so get access to it. Object stores also say this of missing "
+                        "files: if there is none, use TokenFileSource(path, allow_403=True)."
+                    ) from None
                 self._answers[url] = []
                 remember_absence(url, self._memo)
-                if answer.status == 403:  # Object stores say this of missing files too.
-                    message = f"{shown(url)} answered with HTTP 403, so the tokens are read without it."
-                    warnings.warn(message, LMDataWarning, stacklevel=2)
         return url in self._files
 
     def fetch(self, urls: Sequence[str], folder: Path) -> dict[str, str]:

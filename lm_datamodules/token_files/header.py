@@ -36,13 +36,21 @@ class EndsIndex(NamedTuple):
 
 
 class Header(NamedTuple):
-    """Where a file's parts lie. `bare`: nothing in the files confirms the dtype."""
+    """Where a file's parts lie.
+
+    Attributes:
+        bare: Nothing in the files confirms the dtype.
+        tokenizer: The name that the files give to the tokenizer that made them.
+        width: The length of the rows, if the ids were saved in two dimensions.
+    """
 
     format: str
     tokens: ArrayFile
     bare: bool = False
     ends: EndsIndex | None = None
     mask: ArrayFile | None = None
+    tokenizer: str | None = None
+    width: int | None = None
 
 
 def read_array(array: ArrayFile, start: int, stop: int) -> NDArray[Any]:

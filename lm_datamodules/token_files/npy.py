@@ -1,11 +1,8 @@
 """NumPy's .npy files of integers. They are read, not written."""
 
-import warnings
-
 import numpy as np
 
 from lm_datamodules.documents import ArrayFile
-from lm_datamodules.errors import LMDataWarning
 from lm_datamodules.token_files import nanogpt
 from lm_datamodules.token_files.header import DAMAGED, FileGroup, Header, expect_size
 
@@ -34,13 +31,6 @@ def read(file: FileGroup, head: bytes, size: int, dtype: str | None) -> Header:
     if len(wide) > 2 or (len(wide) == 2 and by_column):
         order = " in Fortran order" if by_column else ""
         raise file.error(f"has the shape {shape}{order}. Save the ids again as one flat array.")
-    if len(wide) == 2:
-        warnings.warn(
-            f"{file.name} has the shape {shape}. Its rows are read as one run of tokens, so any padding in "
-            "them is trained on.",
-            LMDataWarning,
-            stacklevel=2,
-        )
     tokens = ArrayFile(file.path, found.name, offset, int(np.prod(shape, dtype=object)))
     expect_size(file, size, tokens, "its .npy header")
-    return Header("npy", tokens)
+    return Header("npy", tokens, width=wide[1] if len(wide) == 2 else None)

@@ -36,6 +36,7 @@ class Tokenizer(ABC):
 
     Attributes:
         name: What `load_tokenizer` takes to load it again; None for a loaded object.
+        known_as: That name, or the one that a loaded object has for itself, if any.
         vocab_size: The largest id + 1.
         special_tokens: Ids by spelling. Text never turns into these.
         chat_template: The Jinja source, or None for the plain default.
@@ -44,6 +45,7 @@ class Tokenizer(ABC):
     """
 
     parses_special_tokens = False
+    may_lose_text = False  # Whether it may drop a character, or replace it with an unknown token.
 
     def __init__(
         self,
@@ -55,6 +57,7 @@ class Tokenizer(ABC):
         chat_template: str | None = None,
     ) -> None:
         self.name = name
+        self.known_as = name
         self.vocab_size = vocab_size
         self.special_tokens = dict(special_tokens)
         self.chat_template = chat_template
@@ -101,6 +104,11 @@ class Tokenizer(ABC):
     @cached_property
     def eos_id(self) -> int:
         return self._role_id("eos_token")
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        """The id that stands for text outside the vocabulary, if encoding ever gives one."""
+        return None
 
     @property
     def has_eos(self) -> bool:
@@ -155,7 +163,7 @@ class Tokenizer(ABC):
         outside = values[(values < 0) | (values >= self.vocab_size)]
         if len(outside):
             raise TokenizerError(
-                f"{self._label} has ids 0 to {self.vocab_size - 1}, so it can't decode {outside[0]}. "
+                f"{self.label} has ids 0 to {self.vocab_size - 1}, so it can't decode {outside[0]}. "
                 "Use the tokenizer that made these ids."
             )
         return self._decode(values.tolist())
@@ -186,7 +194,7 @@ class Tokenizer(ABC):
         return ChatTemplate(self.chat_template, self._specials, self._named_tokens)
 
     @property
-    def _label(self) -> str:
+    def label(self) -> str:
         return "The tokenizer" if self.name is None else f"Tokenizer '{self.name}'"
 
     def _role_id(self, setting: str) -> int:
@@ -199,7 +207,7 @@ class Tokenizer(ABC):
         problem = f"names no {role} token" if token is None else f"has no token {token!r} to use as {role}"
         specials = ", ".join(map(repr, list(self.special_tokens)[:12])) or "none"
         raise TokenizerError(
-            f"{self._label} {problem}. Set `{setting}` to one of its tokens (special ones: {specials}), "
+            f"{self.label} {problem}. Set `{setting}` to one of its tokens (special ones: {specials}), "
             f"or do without it: `add_{role.lower()}: false`."
         )
 

@@ -132,6 +132,15 @@ def for_encoding(definition: Json, aliases: Mapping[str, str]) -> Json:
     return with_pinned_ids(definition | {"model": model, "added_tokens": added})
 
 
+def for_decoding(definition: Json) -> Json:
+    """A copy that turns bytes back into text, even if a byte-level tokenizer was saved with no decoder."""
+    first = definition.get("pre_tokenizer") or {}
+    byte_level = [step for step in first.get("pretokenizers", [first]) if step.get("type") == "ByteLevel"]
+    if byte_level and not definition.get("decoder"):
+        definition = definition | {"decoder": byte_level[0]}
+    return with_pinned_ids(definition)
+
+
 def _merges_without(model: Json, tokens: set[str]) -> list[Any]:
     prefix = len(model.get("continuing_subword_prefix") or "")
     merges: list[Any] = model["merges"]

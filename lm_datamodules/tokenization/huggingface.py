@@ -40,6 +40,8 @@ class _Definition(NamedTuple):
 class HuggingFaceTokenizer(Tokenizer):
     """A tokenizer.json. It is compiled on first use, once per process."""
 
+    may_lose_text = True
+
     def __init__(self, source: bytes, summary: Summary, name: str | None) -> None:
         super().__init__(
             name=name,
@@ -57,6 +59,12 @@ class HuggingFaceTokenizer(Tokenizer):
     @property
     def engine(self) -> str:
         return self._compiled.encoder.name
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        # Not the config's `unk_token`, which is often EOS, and unused.
+        token = definitions.unknown_token(self._source.parse())
+        return self._named_ids[token] if token else None
 
     def encode_batch(self, texts: list[str], continued: Collection[int] = ()) -> list[Ids]:
         encode = self._compiled.encoder.encode
@@ -98,7 +106,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return bytes(map(_BYTE_LEVEL.index, token)) if set(token) <= set(_BYTE_LEVEL) else decoded
 
     def _decode(self, ids: list[int]) -> str:
-        return _decoder(self._source, self._label).decode(ids)
+        return _decoder(self._source, self.label).decode(ids)
 
     def _identity(self) -> object:
         return self._digest
@@ -109,7 +117,7 @@ class HuggingFaceTokenizer(Tokenizer):
     @property
     def _compiled(self) -> "_Compiled":
         with _COMPILING:
-            return _compile(self._source, self._label)
+            return _compile(self._source, self.label)
 
 
 class _Compiled:
@@ -151,4 +159,4 @@ def _spellings(source: _Definition) -> dict[int, str]:
 
 @lru_cache(maxsize=4)
 def _decoder(source: _Definition, label: str) -> TokenizersEngine:
-    return TokenizersEngine(definitions.with_pinned_ids(source.parse()), label)
+    return TokenizersEngine(definitions.for_decoding(source.parse()), label)

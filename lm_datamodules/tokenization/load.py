@@ -107,6 +107,7 @@ def _from_object(loaded: Any, chosen: dict[str, str]) -> Tokenizer:
     if hasattr(loaded, "encode_ordinary"):
         return TiktokenTokenizer(loaded, None, chosen)
     config: Json = {}
+    known_as = getattr(loaded, "name_or_path", None) or None
     if hasattr(loaded, "backend_tokenizer"):
         config = dict(loaded.special_tokens_map, chat_template=loaded.chat_template)
         loaded = loaded.backend_tokenizer
@@ -119,4 +120,6 @@ def _from_object(loaded: Any, chosen: dict[str, str]) -> Tokenizer:
             f"A {type(loaded).__name__} can't serve as a tokenizer. `tokenizer` takes {KINDS}; "
             "a loaded one must be backed by `tokenizers` or `tiktoken`."
         )
-    return HuggingFaceTokenizer(source, summarize(source, [config, {}, {}], chosen), None)
+    tokenizer = HuggingFaceTokenizer(source, summarize(source, [config, {}, {}], chosen), None)
+    tokenizer.known_as = known_as
+    return tokenizer

@@ -45,6 +45,7 @@ class TiktokenTokenizer(Tokenizer):
             special_tokens=special_tokens,
             named_tokens=(usual if "<|endoftext|>" in special_tokens else {}) | dict(named_tokens),
         )
+        self.known_as = name or PREFIX + encoding.name
 
     @property
     def engine(self) -> str:

@@ -44,12 +44,14 @@ def megatron(path, sequences=DOCUMENTS, dtype="<u2", bounds=None):
     return write(path, raw(list(chain(*sequences)), dtype))
 
 
-def datatrove(path, documents=DOCUMENTS, dtype="<u2", loss=None, index=True, metadata=True):
+def datatrove(path, documents=DOCUMENTS, dtype="<u2", loss=None, index=True, metadata=True, name="bytes"):
     ids = list(chain(*documents))
     if index:
         write(path.with_suffix(".ds.index"), raw(list(accumulate(map(len, documents))), "<u8"))
     if metadata:
-        write(path.with_suffix(".ds.metadata"), f"gpt2|{np.dtype(dtype).itemsize}\n{len(ids)}\n1 T".encode())
+        write(
+            path.with_suffix(".ds.metadata"), f"{name}|{np.dtype(dtype).itemsize}\n{len(ids)}\n1 T".encode()
+        )
     if loss is not None:
         write(path.with_suffix(".ds.loss"), bytes(loss))
     return write(path, raw(ids, dtype))

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lm_datamodules.errors import ConfigError, LMDataWarning, StoreError
+from lm_datamodules.errors import ConfigError, StoreError
 from lm_datamodules.sources.tokens import RandomTokenSource
 from lm_datamodules.token_files import survey
 from lm_datamodules.token_files.export import FORMATS, export
@@ -137,9 +137,11 @@ def test_datatrove_drops_the_loss_mask_on_request(bench):
 
 
 @pytest.mark.parametrize("format", ["nanogpt", "llmc"])
-def test_borders_without_eos_are_warned_about(format, bench):
-    with pytest.warns(LMDataWarning, match="2 border"):
-        assert ids_of(bench.export(bench.stream([[1, 2], [3], [4]]), format)) == [1, 2, 3, 4]
+def test_borders_without_eos_are_dropped_only_on_request(format, bench):
+    stream = bench.stream([[1, 2], [3], [4]])
+    with pytest.raises(ConfigError, match=r"2 border.*--drop-borders"):
+        bench.export(stream, format)
+    assert ids_of(bench.export(stream, format, drop_borders=True)) == [1, 2, 3, 4]
 
 
 def test_nothing_is_overwritten(bench):

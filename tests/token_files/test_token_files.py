@@ -197,8 +197,8 @@ def test_every_truncation_that_can_be_seen_is_an_error(writer, name, data, load)
         (megatron, "a.idx", 78, raw([9], "<i8"), "out of order"),
         (megatron, "a.idx", 102, bytes(3), "multimodal"),
         (datatrove, "a.ds.index", 0, raw([7], "<u8"), "out of order"),
-        (datatrove, "a.ds.metadata", 5, b"3", "bad .metadata"),
-        (datatrove, "a.ds.metadata", 5, b"4", "11 uint32 tokens"),
+        (datatrove, "a.ds.metadata", 6, b"3", "bad .metadata"),
+        (datatrove, "a.ds.metadata", 6, b"4", "11 uint32 tokens"),
         (npy, "a.npy", 10, b"((((", "bad .npy header"),
     ],
 )
@@ -275,9 +275,9 @@ def test_unusable_arrays(array, message, data, load):
         load(data / "a.npy")
 
 
-def test_rows_of_an_array_are_joined_with_a_warning(data, load):
-    with pytest.warns(LMDataWarning, match="padding"):
-        assert ids_of(load(npy(data / "a.npy", [[1, 2], [3, 4]]))) == [1, 2, 3, 4]
+@pytest.mark.filterwarnings("error")
+def test_rows_of_an_array_are_joined(data, load):
+    assert ids_of(load(npy(data / "a.npy", [[1, 2], [3, 4]]))) == [1, 2, 3, 4]
 
 
 def test_nothing_there(data, load):

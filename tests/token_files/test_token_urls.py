@@ -123,8 +123,10 @@ def test_a_failing_server_never_passes_for_a_missing_loss_mask(web, tmp_path):
     with pytest.raises(SourceError, match="503"):
         attached(f"{web.url}/a.ds", tmp_path / "cache").identity()
     web.faults["a.ds.loss"] = {"status": 403}
-    with pytest.warns(LMDataWarning, match="read without it"):
+    with pytest.raises(SourceError, match=r"a\.ds\.loss answered with HTTP 403.*allow_403=True"):
         attached(f"{web.url}/a.ds", tmp_path / "cache").identity()
+    stream = stream_of(attached(f"{web.url}/a.ds", tmp_path / "cache", allow_403=True))
+    assert (ids_of(stream), stream.masked) == (IDS, False)
 
 
 def test_credentials_reach_no_message_and_no_file(web, tmp_path):
