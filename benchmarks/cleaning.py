@@ -2,8 +2,8 @@
 
     python -m benchmarks.cleaning --documents 10000000
 
-The documents are made up, of about 45 bytes. A tenth are copies, and the test set is 10,000 of them. Each step
-runs in a fresh process, whose own memory (Linux's RssAnon, which leaves out mapped files) is read every 5 ms.
+The documents are made up, of about 45 bytes. A tenth are copies, and the test set is 10,000 of them. Each
+step runs in a fresh process, whose own memory (Linux's RssAnon, without mapped files) is read every 5 ms.
 """
 
 import argparse
@@ -29,7 +29,9 @@ _TEST_DOCUMENTS = 10_000
 def write_records(path: Path, numbers: Any) -> None:
     with path.open("w") as file:
         for block in np.array_split(numbers, 100):
-            file.writelines(f'{{"text":"This is the made-up document number {n}."}}\n' for n in block.tolist())
+            file.writelines(
+                f'{{"text":"This is the made-up document number {n}."}}\n' for n in block.tolist()
+            )
 
 
 def measure(folder: Path, settings: dict[str, Any]) -> str:
@@ -54,7 +56,8 @@ def measure(folder: Path, settings: dict[str, Any]) -> str:
         start = time.process_time()
         batches = sum(1 for _ in islice(data.train_dataloader(epoch=epoch), _BATCHES))
         times.append((time.process_time() - start) / batches)
-    return f"{seconds:.2f} s, peak +{(max(sizes) - sizes[0]) / 1e6:.0f} MB, a batch {1e6 * np.median(times):.0f} µs"
+    peak = (max(sizes) - sizes[0]) / 1e6
+    return f"{seconds:.2f} s, peak +{peak:.0f} MB, a batch {1e6 * np.median(times):.0f} µs"
 
 
 def main() -> None:

@@ -61,8 +61,8 @@ class OpenCorpora:
         self.repeats = repeats
         self.saved = saved
         self.order_tables: dict[str, OrderTable] = {}
-        self._sources = sources
-        self._cache = cache
+        self.sources = sources
+        self.cache = cache
         self._windows: dict[DrawKey, Windows] = {}
         self._layouts: dict[DrawKey, WindowLayout] = {}
         self._densities: dict[tuple[str, SplitName], float] = {}
@@ -93,13 +93,13 @@ class OpenCorpora:
         )
 
     def reopened(self, saved: SavedData) -> "OpenCorpora":
-        for corpus in self._sources:
+        for corpus in self.sources:
             saved.apply_to(corpus)
             with naming(corpus.settings):
                 corpus.prepare()
         stages = list(self.stages.values())
         reopened = OpenCorpora(
-            self._sources, stages, self.shared, self.tokenizer, self._cache, self.repeats, saved
+            self.sources, stages, self.shared, self.tokenizer, self.cache, self.repeats, saved
         )
         reopened.build_tables()
         return reopened
@@ -136,7 +136,7 @@ class OpenCorpora:
 
     def build_tables(self) -> None:
         """Write into the cache the orders and the packings that it lacks."""
-        for corpus in self._sources:
+        for corpus in self.sources:
             if (table := self.order_tables.get(name := corpus.settings.name)) is not None:
                 train = self.splits[name]["train"]
                 with naming(corpus.settings):
@@ -241,7 +241,7 @@ class OpenCorpora:
         packing = self.settings[name].packing
         ordered = self.order_tables.get(name) if of == "train" else None
         whole = packing == "whole"
-        packed = None if packing == "concat" else RowTable(split, seq_len, self._cache, whole, ordered)
+        packed = None if packing == "concat" else RowTable(split, seq_len, self.cache, whole, ordered)
         return Windows(split.stream, seq_len, stride or seq_len, pad_last, packed, ordered)
 
     def _lay_out(self, key: DrawKey) -> WindowLayout:

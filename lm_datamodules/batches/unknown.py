@@ -22,9 +22,9 @@ from lm_datamodules.errors import SourceError, TokenizerError, list_some
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.sources.base import Source, parses_special_tokens
 from lm_datamodules.store.checking import checked_documents
-from lm_datamodules.store.parts import TRAIN, Holdout, route
+from lm_datamodules.store.parts import TRAIN, route
 from lm_datamodules.store.reader import Store
-from lm_datamodules.store.split import Split, SplitName
+from lm_datamodules.store.split import SPLIT_NOUNS, Split, SplitName
 from lm_datamodules.token_files.sample import sampled_ranges
 from lm_datamodules.token_files.stream import TokenStream
 from lm_datamodules.tokenization.base import Tokenizer
@@ -35,7 +35,6 @@ logger = logging.getLogger("lm_datamodules")
 
 _SAMPLED_BYTES = 2**20
 _EXCERPT = re.compile(r".{1,256}\S{0,64}", re.DOTALL)  # It ends with a word, where the text has words.
-_TEXT_OF = {"train": "training text", "val": "validation text", "test": "test text"}
 
 
 class _Loss(NamedTuple):
@@ -48,15 +47,14 @@ class _Loss(NamedTuple):
 def check_unknown(corpora: OpenCorpora) -> None:
     limit = corpora.shared.max_unknown
     tokenizer = corpora.tokenizer
-    memo = Memo(corpora._cache.local / "inputs")
+    memo = Memo(corpora.cache.local / "inputs")
     if limit == 1 or not tokenizer.may_lose_text:
         return
     if memo.get("loses-nothing", tokenizer.fingerprint, lambda: loses_nothing(tokenizer)):
         return
-    for corpus in corpora._sources:
-        builders = corpus._all_builders
+    for corpus in corpora.sources:
         for name, split in corpora.splits[corpus.settings.name].items():
-            source = builders[name if name in builders else "train"].source
+            source = corpus.source_of(name)
             loss = _loss(split, source if isinstance(source, Source) else None, limit, memo)
             if loss.share > limit:
                 raise _refusal(name, split, loss, limit).about(corpus.settings)
@@ -141,7 +139,7 @@ def _measure(store: Store, source: Source, tokenizer: Tokenizer) -> _Loss:
 def _texts(store: Store, source: Source, tokenizer: Tokenizer) -> Generator[str]:
     """What the store's documents were made from."""
     side = store.manifest.recipe.get("side", TRAIN)
-    holdout = Holdout(**store.manifest.holdout)
+    holdout = store.holdout
     left = store.documents
     for reader in source.readers():
         with closing(checked_documents(reader, tokenizer, source.on_error == "skip")) as documents:
@@ -160,7 +158,7 @@ def _refusal(name: SplitName, split: Split, loss: _Loss, limit: float) -> Tokeni
     examples = f", such as {list_some(loss.characters)}" if loss.characters else ""
     return TokenizerError(
         f"{split.tokenizer.label} drops, or maps to its unknown token, {loss.share:.1%} of its "
-        f"{_TEXT_OF[name]} ({split.description}){examples}. The model would never see that text, and its "
+        f"{SPLIT_NOUNS[name]} text ({split.description}){examples}. The model would never see that text, and its "
         f"loss would look too good. Use a tokenizer that covers the text, such as 'bytes' or one from "
         f"`lightning train-tokenizer`. To go on all the same, raise `max_unknown`, which is {limit:g}."
     )

@@ -12,7 +12,7 @@ import numpy as np
 from lm_datamodules.errors import ConfigError, SourceError, naming
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.settings import CorpusSettings
-from lm_datamodules.sources.base import Source
+from lm_datamodules.sources.base import BaseSource, Source
 from lm_datamodules.sources.convert import as_source
 from lm_datamodules.sources.kinds import is_token_path
 from lm_datamodules.sources.tokens import TokenFileSource, TokenSource
@@ -74,6 +74,9 @@ class CorpusSources:
     def val_fraction(self) -> float:
         """The fraction held out of `source`: none if there is a validation source."""
         return 0.0 if "val" in self._all_builders else float(self.settings.val_fraction)
+
+    def source_of(self, split: SplitName) -> BaseSource:
+        return self._all_builders[split if split in self._all_builders else "train"].source
 
     def prepare(self, executor: Executor | None = None, local_copy: bool = True) -> None:
         for split, builder in self._all_builders.items():

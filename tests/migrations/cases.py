@@ -45,7 +45,8 @@ SOURCES = {
     },
     **{name: lambda name=name: f"inputs/{name}" for name in ("a.jsonl.gz", "a.jsonl.zst", "chat.jsonl")},
     **{name: lambda name=name: f"inputs/{name}" for name in ("nanogpt.bin", "megatron", "a.npy")},
-    **{name: lambda name=name: f"inputs/{name}" for name in ("texts", "llmc", "datatrove")},
+    **{name: lambda name=name: f"inputs/{name}" for name in ("texts", "llmc")},
+    "datatrove": lambda: TokenFileSource("inputs/datatrove", check_tokenizer=False),  # It names GPT-2.
     "glob": lambda: "inputs/texts/**/part*",
     "list": lambda: ["inputs/b.jsonl", "inputs/texts/part10.txt", "inputs/a.csv"],
     "lines": lambda: FileSource("inputs/a.txt", split="lines", max_docs=60),

@@ -260,7 +260,9 @@ def test_a_store_trains_from_a_plain_path_without_its_text(source, texts, tmp_pa
 def test_a_partial_store_as_a_plain_path_says_so_where_that_matters(source):
     folder = str(folder_of(build(source, max_tokens=100)))
     build(folder, max_tokens=100, val_fraction=0)
-    for settings in ({}, {"max_tokens": 100}, {"max_tokens": 10**9, "val_fraction": 0}):
+    with pytest.raises(ConfigError, match=r"only the first .* set `max_tokens`"):
+        build(folder)
+    for settings in ({"max_tokens": 100}, {"max_tokens": 10**9, "val_fraction": 0}):
         with pytest.warns(LMDataWarning, match="only the first"):
             build(folder, **settings)
     with pytest.warns(LMDataWarning, match="only the first"):
