@@ -19,10 +19,9 @@ from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.batches.run_settings import RunSettings
 from lm_datamodules.batches.windows import Windows
 from lm_datamodules.documents import IGNORED
-from lm_datamodules.errors import ConfigError
 from lm_datamodules.ragged import Ints, ranges
 from lm_datamodules.sampling.batching import EvaluationBatching, TrainingBatching
-from lm_datamodules.settings import MOST_BATCH_TOKENS, BatchFormat
+from lm_datamodules.settings import BatchFormat
 from lm_datamodules.store.split import SplitName
 
 Batch = dict[str, torch.Tensor] | tuple[torch.Tensor, torch.Tensor]
@@ -71,7 +70,7 @@ class Batches(Dataset[Batch]):
         batching = corpora.evaluation_batching(name, split, run)
         return cls(
             [windows],
-            partial(_spread_evenly, batching.rows, windows.count, windows.step),
+            partial(_evaluation_order, windows, batching.rows),
             batching,
             run.rank,
             corpora.shared.batch_format or "dict",
@@ -80,12 +79,6 @@ class Batches(Dataset[Batch]):
         )
 
     def __post_init__(self) -> None:
-        size, seq_len = self.batching.batch_size, self.windows[0].seq_len
-        if size * seq_len > MOST_BATCH_TOKENS:
-            raise ConfigError(
-                f"A batch of {size:,} rows of {seq_len:,} tokens is over the limit of {MOST_BATCH_TOKENS:,} "
-                "tokens on a process. Lower `batch_size`, `val_batch_size` or `seq_len`."
-            )
         spans = max(each.spans_per_row for each in self.windows)
         rows = min(_BLOCK_ROWS, _BLOCK_TOKENS // self.windows[0].seq_len, _BLOCK_SPANS // spans)
         self._per_block = max(1, rows // self.batching.batch_size)
@@ -163,10 +156,8 @@ def _corpus_ids(corpora: OpenCorpora, names: list[str]) -> Ints | None:
     return np.array(list(map(list(corpora.settings).index, names)), np.int64)
 
 
-def _spread_evenly(chosen: int, count: int, step: int, rows: Ints) -> tuple[Ints, Ints]:
-    """Row i is the middle window of the i-th of `chosen` equal parts."""
-    whole, rest = divmod(count, 2 * chosen)
-    return np.zeros_like(rows), ((2 * rows + 1) * whole + (2 * rows + 1) * rest // (2 * chosen)) * step
+def _evaluation_order(windows: Windows, chosen: int, rows: Ints) -> tuple[Ints, Ints]:
+    return np.zeros_like(rows), windows.spread_evenly(chosen, rows)
 
 
 def _cut(batch: dict[str, Ints], length: int) -> dict[str, Ints]:
