@@ -35,7 +35,7 @@ def test_every_kind_of_source_keeps_its_keys_and_batches(source, request):
             assert cases.served(data)["keys"] != expected["keys"]
             loader = data.train_dataloader(epoch=0)
             position = loader.state_dict()
-            position["identity"] |= {"begun": [], "stages": {}, "outdated": expected["keys"]}
+            position["identity"] |= {"begun": [], "stages": {}, "defaults": 3, "outdated": expected["keys"]}
             loader.load_state_dict(position)
         assert cases.served(data) == expected, mode
 

@@ -74,7 +74,7 @@ def custom(name, letter, module):
 
 def two_stages(first, second, **settings):
     common = {"seq_len": 16, "batch_size": 2}
-    stages = [StageDataModule(name="a", source=first, **common)]
+    stages = [StageDataModule(name="a", source=first, **common, val_fraction=0.3)]
     stages.append(StageDataModule(name="b", source=second, **common, **settings))
     return support.ready(CurriculumDataModule(stages=stages, tokenizer="bytes"))
 

@@ -16,6 +16,7 @@ import pyarrow.parquet
 import pytest
 
 from lm_datamodules import (
+    CurriculumDataModule,
     DatasetSource,
     FileSource,
     FineWebEduDataModule,
@@ -183,6 +184,13 @@ def test_a_lambda_runs_on_an_executor(path):
         data.prepare_data(executor=executor)
     data.setup("fit")
     assert support.texts(support.tokens(data)) == [row["body"] for row in ROWS]
+
+
+def test_corpora_that_rewrite_one_file_differently_cannot_each_hold_part_of_it_out(path):
+    sources = {"a": FileSource(path, transform=join), "b": FileSource(path, text_column="body")}
+    stages = [StageDataModule(name=name, source=sources[name], seq_len=4, batch_size=1) for name in sources]
+    with pytest.raises(ConfigError, match=r"share a source.*`transform`"):
+        CurriculumDataModule(stages=stages, tokenizer="bytes").prepare_data()
 
 
 MODULE = """
