@@ -32,7 +32,6 @@ from lm_datamodules.store.corpus import CorpusSources, Declared
 from lm_datamodules.store.folders import Cache, RemoteFolder
 from lm_datamodules.store.sharing import check_evaluation_files, check_shared_rules
 from lm_datamodules.store.split import SplitName
-from lm_datamodules.store.text import disambiguate_class_names
 from lm_datamodules.tokenization import Tokenizer, load_tokenizer
 from lm_datamodules.trainer.callback import CurriculumCallback
 from lm_datamodules.trainer.checkpoints import data_behind
@@ -357,7 +356,6 @@ class BaseDataModule(FrozenSettings, LightningDataModule, ABC):
         for settings, sources in self.declared():
             with naming(settings):
                 corpora.append(CorpusSources(settings, sources, tokenizer, cache, refresh))
-        disambiguate_class_names(builder for corpus in corpora for builder in corpus.builders.values())
         commits, saved = ({}, SavedData()) if checkpoint is None else data_behind(checkpoint)
         for corpus in corpora:
             saved.apply_to(corpus)

@@ -13,6 +13,7 @@ from typing import Any
 from lm_datamodules.decisions import LATEST_FORMAT
 from lm_datamodules.errors import ResumeError
 from lm_datamodules.files.memo import digest
+from lm_datamodules.migrations.source_keys import source_marks
 from lm_datamodules.store.split import store_key
 
 CHECKPOINT_KEY = "lm_datamodules"
@@ -88,7 +89,8 @@ def _upgraded_identity(identity: dict[str, Any]) -> dict[str, Any]:
         "left_out": {key: {"spans": {}, "answer": None} for key in begun},
         "unscored": {},
     }
-    return earlier | identity | {"stages": stages, "order": order | {"rules": rules}}
+    upgraded: dict[str, Any] = earlier | identity | {"stages": stages, "order": order | {"rules": rules}}
+    return upgraded | {"outdated": [*upgraded["outdated"], *source_marks(identity)]}
 
 
 def _stores_in(identity: dict[str, Any]) -> list[str]:

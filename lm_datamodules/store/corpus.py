@@ -12,7 +12,7 @@ import numpy as np
 from lm_datamodules.errors import ConfigError, SourceError, naming
 from lm_datamodules.files.memo import Memo
 from lm_datamodules.settings import CorpusSettings
-from lm_datamodules.sources.base import BaseSource, Source
+from lm_datamodules.sources.base import BaseSource, Source, for_training
 from lm_datamodules.sources.convert import as_source
 from lm_datamodules.sources.kinds import is_token_path
 from lm_datamodules.sources.tokens import TokenFileSource, TokenSource
@@ -54,6 +54,9 @@ class CorpusSources:
         self._cache = cache
         self.checkpoint_stores: frozenset[str] = frozenset()
         self.builders = {split: _builder_for(value, cache, refresh) for split, value in given.items()}
+        if isinstance(train := self.builders.get("train"), TextSplitBuilder):
+            held_out = [builder.source for builder in self.builders.values() if builder is not train]
+            train.source = for_training(train.source, held_out)
 
     def pins(self) -> dict[SplitName, Any]:
         """The version of each source that this rank sees. Other ranks `adopt` it, to read the same data."""

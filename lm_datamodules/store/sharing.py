@@ -65,7 +65,8 @@ def _is_used_whole(source: BaseSource) -> bool:
 
 def _cut_differently(one: BaseSource, other: BaseSource) -> bool:
     first, second = one.identity(), other.identity()
-    return any(first.get(setting) != second.get(setting) for setting in ("split", "separator", "regrouped"))
+    cutting = ("split", "separator", "regrouped", "transform")
+    return any(first.get(setting) != second.get(setting) for setting in cutting)
 
 
 def _holdout_clash(one: BaseSource, other: BaseSource) -> str | None:
@@ -74,7 +75,7 @@ def _holdout_clash(one: BaseSource, other: BaseSource) -> str | None:
         if _cut_differently(one, other):
             return (
                 "but cut it into different documents, so one would train on the other's validation text. "
-                "Give both the same `split` and `separator`, or a `val_source`."
+                "Give both the same `split`, `separator` and `transform`, or a `val_source`."
             )
     elif one.identity() != other.identity():
         return (

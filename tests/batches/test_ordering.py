@@ -225,13 +225,13 @@ def test_a_record_with_no_score_is_a_bad_record(tmp_path, change, cause):
 
 
 def test_scores_of_other_records_than_those_stored_are_refused():
-    stage(source=IterableSource(RECORDS, cache_key="v1"))
+    stage(source=IterableSource(iter(RECORDS), cache_key="v1"))
     for records, cause in (
         (RECORDS[::-1], "line 1, is not what was tokenized"),
         (RECORDS[:9], "ends sooner"),
     ):
         with pytest.raises(SourceError, match=f"{cause}.*`cache_key`"):
-            stage(source=IterableSource(records, cache_key="v1"), order_by="column:level")
+            stage(source=IterableSource(iter(records), cache_key="v1"), order_by="column:level")
 
 
 def test_too_few_documents_or_rows_for_the_bins_say_what_to_do(tmp_path, source):

@@ -40,7 +40,7 @@ class Minimal(Source):
 def test_a_subclass_needs_two_methods_and_no_super_init(tmp_path):
     source = Minimal()
     source.attach(tmp_path)
-    assert source.identity() == {"data": "v1", "class": "Minimal"}
+    assert source.identity() == {"data": "v1", "class": "Minimal", "code": Minimal().identity()["code"]}
     assert source.contents() == Minimal().contents()
     assert items(source) == [("a", "Minimal", 1), ("b", "Minimal", 2)]
 
@@ -54,7 +54,7 @@ def test_identity_holds_each_setting_once_spelled_one_way():
     first = Rows([], filters={"n": {"at_least": 3.0, "one_of": [4, 3]}}, max_docs=2, fraction_range=(0, 1))
     second = Rows([], filters={"n": {"one_of": (3, 4.0), "at_least": 3}}, max_docs=2)
     assert json.dumps(first.identity(), sort_keys=True) == json.dumps(second.identity(), sort_keys=True)
-    assert set(first.identity()) == {"data", "class", "filters", "max_docs"}
+    assert set(first.identity()) == {"data", "class", "code", "filters", "max_docs"}
 
 
 def test_the_text_column_is_found_or_named():

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from lm_datamodules.errors import ConfigError, LMDataWarning, SourceError, StoreError
+from lm_datamodules.errors import ConfigError, SourceError, StoreError
 from lm_datamodules.sources.files import FileSource
 from lm_datamodules.sources.kinds import is_token_path
 from lm_datamodules.sources.tokens import TokenFileSource
@@ -369,7 +369,7 @@ def test_text_and_tokens_know_the_same_split_names(word, data, load):
         write(data / "text" / f"{name}.txt", b"text")
     with pytest.raises(SourceError, match=f"several splits.*_source: '{data}/tokens/{word}.bin'"):
         load(data / "tokens")
-    with pytest.warns(LMDataWarning, match=f"several splits.*{word}.txt"):
+    with pytest.raises(SourceError, match=f"several splits.*{word}.txt"):
         FileSource(data / "text").identity()
 
 
