@@ -26,12 +26,19 @@ class Call(NamedTuple):
 
 
 class Details(NamedTuple):
-    """What a message may hold besides its text. `call_id` names the call that a tool's result answers."""
+    """What a message may hold besides its text.
+
+    Attributes:
+        call_id: The call that a tool's result answers.
+        trained: Whether the message is in the loss.
+        masked: The (start, stop) of each stretch of its content that is outside the loss all the same.
+    """
 
     calls: tuple[Call, ...] = ()
     call_id: str | None = None
     name: str | None = None
     trained: bool = True
+    masked: tuple[tuple[int, int], ...] = ()
 
 
 NO_DETAILS = Details()
@@ -65,7 +72,7 @@ class Chat:
     @property
     def is_masked(self) -> bool:
         """Whether some of it is outside the loss."""
-        return self.assistant_only or not all(details.trained for details in self.details)
+        return self.assistant_only or any(details.masked or not details.trained for details in self.details)
 
 
 @dataclass(frozen=True)
@@ -97,7 +104,7 @@ class Skipped(NamedTuple):
 
 
 class Remark(Skipped):
-    """Says what a record that is kept has lost. It comes before the document, and is counted like a skip.
+    """Something worth knowing about a record that is kept. It comes before the document, and is counted.
 
     `reason` is a key of `Shard.skipped`, where a prefix tells remarks from skips.
     """
@@ -106,9 +113,16 @@ class Remark(Skipped):
 
     @classmethod
     def of(cls, text: str, mild: bool = False) -> "Remark":
-        """A `mild` one is about something that is most likely meant, and is only logged."""
+        """A `mild` one is only logged. What may make the text or the loss wrong is an error instead."""
         return cls((cls.MILD if mild else cls.WARNING) + text)
 
+    @classmethod
+    def is_one(cls, reason: str) -> bool:
+        return reason.startswith((cls.WARNING, cls.MILD))
+
+
+# On every chat, so that a store knows that it holds some.
+IS_CHAT = Remark.of("the document is a chat.", mild=True)
 
 # Reads one piece of a source from its start, the same way on every call and in any process.
 PieceReader = Callable[[], Iterator[Document | Skipped]]

@@ -1,7 +1,6 @@
-"""What a corpus's records offer that doesn't reach the loss as they mean it: in reading, or in a row."""
+"""What is worth knowing about how a corpus's records reach the loss: in reading, and in rows."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +10,6 @@ from lm_datamodules.documents import Remark
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.ragged import Ints, ranges
 from lm_datamodules.settings import CorpusSettings
-from lm_datamodules.store.checking import SAMPLED
 from lm_datamodules.store.manifest import MANIFEST
 from lm_datamodules.store.split import Split, SplitName
 from lm_datamodules.token_files.stream import TokenStream
@@ -41,16 +39,6 @@ def _remarks(split: Split) -> Iterator[str]:
         yield f"in {count:,} record(s) of {split.description}, {text.removeprefix(Remark.WARNING)}"
     if rest := warned[_SHOWN_REMARKS:]:
         yield f"{len(rest):,} rarer warnings are listed in {split.store.folder}/{MANIFEST}."
-    sampled = Counter(
-        {text.removeprefix(SAMPLED): count for text, count in remarks.items() if text.startswith(SAMPLED)}
-    )
-    total, plain = sampled.total(), sampled.pop("", 0)
-    if total > 2 * plain:
-        yield (
-            f"{total - plain:,} of {total:,} sampled documents of {split.description} spell a special token, "
-            f"such as {sampled.most_common(1)[0][0]}, which is tokenized as plain text. If they are chats "
-            'that are already rendered, set the source\'s special_tokens="parse".'
-        )
 
 
 def lost_in_rows(corpora: OpenCorpora) -> Iterator[str]:

@@ -5,7 +5,8 @@ A store that was misread is never reused in silence:
 - A new run gets a corrected store, under another key. The old one stays on disk.
 - A run whose checkpoint was trained on it keeps it, with a warning, so that the resume is exact.
 
-`store_check.py` finds out whether a store was misread.
+A source has up to three stores: under its usual key, and under the corrected keys of reader versions 2 and 3.
+`store_check.py` finds out whether one was misread.
 """
 
 import logging
@@ -13,6 +14,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 from lm_datamodules.errors import LMDataWarning, SourceError, StoreError
@@ -24,7 +26,12 @@ from lm_datamodules.store.folders import Folder
 from lm_datamodules.store.manifest import READER_VERSION, load_manifest
 from lm_datamodules.store.parts import TRAIN
 from lm_datamodules.store.piece import Encoder
+from lm_datamodules.store.rendered_text import sign_of_rendering
+from lm_datamodules.store.shard import SHARD_SUFFIX
 from lm_datamodules.store.split import SplitSpec
+
+# Among a checkpoint's stores: it also keeps each one that it doesn't name, as its release chose that.
+EVERY_STORE = "every store"
 
 logger = logging.getLogger("lm_datamodules")
 
@@ -34,7 +41,7 @@ class StoreChoice(NamedTuple):
 
     Attributes:
         targets: The stores, by side.
-        fault: What an earlier release got wrong in the stores under the usual keys, if anything.
+        fault: What an earlier release got wrong in its stores, if anything.
         is_outdated: Whether `targets` are those stores all the same, because a checkpoint needs them.
     """
 
@@ -50,51 +57,76 @@ class StoreMigration:
         self._source = source
         self._spec = spec
         self._usual = usual
+        self._corrected_by_2 = _with_recipe(usual, {"reading": 2})
+        self._corrected = _with_recipe(usual, READER_VERSION)
         self._checker = StoreChecker(source, encoder, spec.holdout, Memo(spec.cache.local / "inputs"))
 
     def stores_to_open(self) -> StoreChoice:
-        return self._choose([self._spec.cache.mirror])
+        mirror = self._spec.cache.mirror
+        choice = self._choose([mirror])
+        # A released run goes on with rendered text as text, which a new run is refused.
+        manifest = load_manifest(mirror / choice.targets[TRAIN].key) if self._keeps(choice.targets) else None
+        if manifest and (sign := sign_of_rendering(manifest.remarks)):
+            return choice._replace(fault=choice.fault or sign, is_outdated=True)
+        return choice
 
     @contextmanager
     def stores_to_build(self) -> Iterator[dict[str, Target]]:
         """Gives the stores that the block must build, and logs what the user should know of the choice."""
         cache = self._spec.cache
-        choice = self._choose(list(dict.fromkeys([cache.stores, cache.mirror])))
+        roots = list(dict.fromkeys([cache.stores, cache.mirror]))
+        choice = self._choose(roots)
         if choice.is_outdated:
-            self._require_whole()
+            self._require_whole(choice.targets)
             self._warn_of_keeping(choice)
         elif choice.fault:
             self._warn_of_rebuilding(choice)
+        self._update_remarks(choice, roots)
         yield choice.targets
-        if not choice.is_outdated and self._usual[TRAIN].key in self._spec.checkpoint_stores:
-            self._warn_if_checkpoints_store_is_gone(cache.stores / choice.targets[TRAIN].key)
+        self._update_remarks(choice, roots)  # A manifest that was lost is back.
+        if not choice.is_outdated and self._keeps(self._usual):
+            self._warn_if_checkpoints_store_is_gone(choice.targets)
 
     def _choose(self, roots: list[Folder]) -> StoreChoice:
         """Both sides go together, so that they hold out by one rule."""
-        usual = self._usual
-        keys = [target.key for target in usual.values()]
-        corrected = {
-            side: replace(target, recipe=target.recipe | READER_VERSION) for side, target in usual.items()
-        }
+        manifest = load_manifest(roots[0] / self._usual[TRAIN].key)
+        is_new = manifest is not None and is_current(manifest)
+        is_needed = manifest is not None and self._is_named(self._usual)
+        targets = self._usual
+        if not (is_new or is_needed) and _has_shards(roots[0] / self._corrected_by_2[TRAIN].key):
+            targets = self._corrected_by_2
+        keys = [target.key for target in targets.values()]
         for root in roots:
-            folders = {side: root / target.key for side, target in usual.items()}
+            folders = {side: root / target.key for side, target in targets.items()}
             try:
                 fault = self._checker.fault_in(folders, keys)
             except SourceError as error:
                 self._warn_of_no_check(error)
-                return StoreChoice(usual)
-            if fault and self._spec.checkpoint_stores.isdisjoint(keys):
-                return StoreChoice(corrected, fault)
+                return StoreChoice(targets)
+            if fault and self._keeps(targets):
+                return StoreChoice(targets, fault, is_outdated=True)
             if fault:
-                return StoreChoice(usual, fault, is_outdated=True)
+                return StoreChoice(self._corrected, fault)
         # A corrected store stays in use after the misread one has been removed.
-        is_removed = load_manifest(roots[0] / usual[TRAIN].key) is None
-        if is_removed and load_manifest(roots[0] / corrected[TRAIN].key):
-            return StoreChoice(corrected)
-        return StoreChoice(usual)
+        is_removed = manifest is None and targets is self._usual
+        if is_removed and load_manifest(roots[0] / self._corrected[TRAIN].key):
+            return StoreChoice(self._corrected)
+        return StoreChoice(targets)
 
-    def _require_whole(self) -> None:
-        for target in self._usual.values():
+    def _is_named(self, targets: dict[str, Target]) -> bool:
+        return any(target.key in self._spec.checkpoint_stores for target in targets.values())
+
+    def _keeps(self, targets: dict[str, Target]) -> bool:
+        """Whether the checkpoint needs these stores as they are."""
+        return EVERY_STORE in self._spec.checkpoint_stores or self._is_named(targets)
+
+    def _update_remarks(self, choice: StoreChoice, roots: list[Folder]) -> None:
+        if not choice.fault:
+            for root, target in product(roots, choice.targets.values()):
+                self._checker.update_remarks(root / target.key)
+
+    def _require_whole(self, targets: dict[str, Target]) -> None:
+        for target in targets.values():
             folder = self._spec.cache.stores / target.key
             if not is_ready(folder, target.need):
                 raise StoreError(
@@ -116,8 +148,7 @@ class StoreMigration:
             logger.warning(
                 "%s: tokenizing %s again, because an earlier release misread it: %s. The old store stays in "
                 "%s, for the checkpoints that were trained on it",
-                *(self._spec.settings.label, self._source.describe(), choice.fault),
-                stores / self._usual[TRAIN].key,
+                *(self._spec.settings.label, self._source.describe(), choice.fault, stores),
             )
 
     def _warn_of_no_check(self, error: SourceError) -> None:
@@ -128,12 +159,24 @@ class StoreMigration:
             stacklevel=1,
         )
 
-    def _warn_if_checkpoints_store_is_gone(self, folder: Folder) -> None:
+    def _warn_if_checkpoints_store_is_gone(self, targets: dict[str, Target]) -> None:
+        folder = self._spec.cache.stores / targets[TRAIN].key
         manifest = load_manifest(folder)
-        if manifest and is_current(manifest) and self._checker.might_have_differed(folder, manifest):
+        is_named = self._is_named(self._usual)
+        if manifest is None or not (is_current(manifest) or (is_named and targets is not self._usual)):
+            return
+        if self._checker.might_have_differed(folder, manifest, version=1 if is_named else 2):
             logger.warning(
                 "%s: the checkpoint was trained on an earlier release's store of %s, which is not in this "
                 "cache. If that release misread it, the tokens or their loss masks differ from here on. For "
                 "an exact resume, point `cache_dir` at the cache that the run used",
                 *(self._spec.settings.label, self._source.describe()),
             )
+
+
+def _with_recipe(targets: dict[str, Target], more: dict[str, int]) -> dict[str, Target]:
+    return {side: replace(target, recipe=target.recipe | more) for side, target in targets.items()}
+
+
+def _has_shards(folder: Folder) -> bool:
+    return any(name.endswith(SHARD_SUFFIX) for name in folder.sizes())

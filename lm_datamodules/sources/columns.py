@@ -1,11 +1,18 @@
 """Finds a column by its name, in any letter case, and a nested field by a name with dots."""
 
+import ast
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import orjson
 
 from lm_datamodules.errors import BadRecordError, ConfigError, list_some
+
+# The way out of every layout that isn't known.
+USE_TRANSFORM = (
+    "To rewrite the records, set the source's `transform` to a function or its import path, such as "
+    '`def pairs(record): return [{"question": ..., "answer": ...}]`.'
+)
 
 
 class Field(NamedTuple):
@@ -22,7 +29,7 @@ class Field(NamedTuple):
         value = record[self.column]
         within = self.within
         while within and not is_null(value):
-            holder = listed(from_json(value))
+            holder = listed(from_printed(value))
             if isinstance(holder, list):
                 head, _, within = within.partition(".")
                 if not head.removeprefix("-").isdecimal():
@@ -97,5 +104,16 @@ def from_json(value: Any) -> Any:
         try:
             return orjson.loads(value)
         except orjson.JSONDecodeError:
+            pass
+    return value
+
+
+def from_printed(value: Any) -> Any:
+    """As `from_json`, but also for a list or a dict that Python has printed, as pandas does into CSV."""
+    value = from_json(value)
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        try:
+            return ast.literal_eval(value.strip())
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
             pass
     return value

@@ -1,4 +1,4 @@
-"""What a record's columns mean: which hold the text, a chat, a prompt or its answer, and which are lost."""
+"""What a record's columns mean: which hold the text, a chat, a prompt or its answer."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,10 +7,35 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lm_datamodules.documents import Chat, LongText, Remark, Skipped
-from lm_datamodules.errors import BadRecordError, list_some, printable
-from lm_datamodules.sources.chats import EMPTY, build_chat, is_printed_chat, messages_in, parse_messages
-from lm_datamodules.sources.columns import Field, fields_called, from_json, is_blank, listed, plain_name
-from lm_datamodules.sources.leftovers import is_label, left_out, task_columns, unanswered
+from lm_datamodules.errors import BadRecordError, list_some
+from lm_datamodules.sources.chats import (
+    EMPTY,
+    EMPTY_PROMPT,
+    are_quoted,
+    build_chat,
+    is_printed_chat,
+    messages_in,
+    parse_messages,
+    printed_list,
+)
+from lm_datamodules.sources.columns import (
+    USE_TRANSFORM,
+    Field,
+    fields_called,
+    from_json,
+    is_blank,
+    listed,
+    plain_name,
+)
+from lm_datamodules.sources.leftovers import (
+    is_label,
+    is_part_of_task,
+    left_out,
+    lost_fields,
+    may_be_answer,
+    other_columns,
+    unanswered,
+)
 from lm_datamodules.sources.messages import Draft, is_message
 from lm_datamodules.sources.tools import as_json, calls_in, parse_tools
 
@@ -24,7 +49,8 @@ _ANSWERS = (
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 _TOOLS = ("tools", "functions", "available_tools")
 _REASONINGS = ("reasoning", "reasoning_content", "thinking", "complex_cot", "cot", "rationale")
-_ONLY_NOTED = ("developer", "chat_template_kwargs")
+# Never trained on, so a record that has text in these is refused.
+_UNUSED = ("developer", "chat_template_kwargs", "reply", "replies", "choices")
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _INPUTS = ("input", "context")  # Each follows the prompt.
@@ -32,7 +58,11 @@ _WHOLE = ("chosen", "chosen_messages")  # These may hold the prompt too.
 # A string in these is text, even if it spells messages: a task may be about a chat in JSON.
 _PROSE = frozenset({*_PROMPTS, *_INPUTS, *_ANSWERS} - {"prompt", "completion", *_WHOLE})
 _MEDIA = re.compile(r"image|audio|video|embedding|pixel")
-_EMPTY_PROMPT = Skipped("empty prompt")
+# A list or a dict in these is structure that a table has flattened. In `output` it may well be the answer.
+_NEVER_CODE = ("answers", "answer", "ideal", "context")
+_PRINTED = re.compile(r"""\s*(\[\s*\[*|\{)\s*\{?'.*[\]}]\s*""", re.DOTALL)
+_BAD_ANSWER = Skipped("answer labelled as bad")
+_NO_ANSWER = Remark.of("the chat has no answer, so only its prompt is trained on.", mild=True)
 
 Content = str | LongText | Chat | Skipped
 
@@ -56,7 +86,7 @@ class RecordSettings:
 class RecordLayout:
     """Turns the records that have these `columns` into texts or chats.
 
-    `filtered` names the columns that filters test. A record whose label is false gets a remark, unless the
+    `filtered` names the columns that filters test. A chat whose label is false is skipped, unless the
     label is one of them.
     """
 
@@ -79,16 +109,17 @@ class RecordLayout:
             self._prompts += others(*_CHAT_COLUMNS)
         self._answers = known(reading.answer_column) if reading.answer_column else others(*_ANSWERS)
         self._inputs = others(*_INPUTS)
+        self._prompt_fields = [*self._named_prompts, *self._prompts, *self._inputs]
         self._history = others("history")
         self._systems = others(*_SYSTEMS)
         self._tools = others(*_TOOLS)
         self._reasonings = others(*_REASONINGS)
-        self._labels = known(*(name for name in ("label", "kto_tag") if not fields_called(filtered, name)))
+        self._labels = others(*(name for name in ("label", "kto_tag") if not fields_called(filtered, name)))
         self._whole = [] if reading.is_named else known(*_WHOLE)
         has_prompt = all(named_prompts) if reading.prompt_columns else self._prompts
         self._is_instruction = bool(has_prompt and self._answers) and not reading.text_column
         self._offered = [*self._prompts, *self._inputs, *self._answers, *self._history, *self._systems]
-        self._offered += [*self._tools, *self._reasonings, *self.texts, *others(*_ONLY_NOTED)]
+        self._offered += [*self._tools, *self._reasonings, *self.texts, *others(*_UNUSED)]
         # The usual record: one column of plain text, and nothing to look at beside it.
         is_simple = len(self.texts) == 1 and (reading.is_named or len(self._offered) == 1)
         is_simple = is_simple and not (self.texts[0].within or reading.assistant_only)
@@ -108,7 +139,7 @@ class RecordLayout:
         return [column for column in self._columns if column in used or not _MEDIA.search(plain_name(column))]
 
     def content(self, record: Mapping[Any, Any], remarks: list[Remark]) -> Content:
-        """What the record offers for training. What that leaves out is added to `remarks`."""
+        """What the record offers for training. What is worth knowing about it is added to `remarks`."""
         for field in self.texts or ([] if self._is_instruction else self._whole):
             if is_blank(value := _decoded(field, record)):
                 continue
@@ -152,17 +183,15 @@ class RecordLayout:
                 return self._instruction(record, remarks, field)
             raise BadRecordError(
                 "assistant_only is set, but this is plain text. For a prompt and its answer in columns of "
-                "their own, set prompt_columns and answer_column.",
+                f"their own, set prompt_columns and answer_column. {USE_TRANSFORM}",
                 "not a chat",
             )
         if is_printed_chat(text):
-            advice = (
-                "holds a printed list of messages, which is trained on as text. Write it with json.dumps."
-            )
-            remarks.append(Remark.of(printable(f"{str(field)!r} {advice}")))
+            raise printed_list(field, text)
         if not self._reading.is_named:
             others = [other for other in self._offered if other != field and not is_label(other, record)]
-            remarks += left_out(record, others, [text] if isinstance(text, str) else [])
+            if lost := lost_fields(record, others, [text] if isinstance(text, str) else [], self._answers):
+                raise left_out(lost, f"text_column={str(field)!r}")
         return text
 
     def _instruction(self, record: Mapping[Any, Any], remarks: list[Remark], *used: Field) -> Content:
@@ -179,6 +208,7 @@ class RecordLayout:
             if (items := _messages(field, value)) is not None:
                 drafts += parse_messages(items)
             else:
+                self._check_not_printed(field, value)
                 texts.append(_written(field, value))
         if self._reading.assistant_only and plain_name(next(iter(values), "")) not in _CHAT_COLUMNS:
             drafts = [replace(draft, weight=0) if draft.role == "assistant" else draft for draft in drafts]
@@ -221,7 +251,7 @@ class RecordLayout:
             f"no text column (looked for {list_some(wanted or TEXT_COLUMNS)}"
             f"{'' if wanted else ', and for the usual names of a prompt and its answer'}). The columns are "
             f"{list_some(self._columns)}: name one with text_column, or a prompt and its answer with "
-            "prompt_columns and answer_column."
+            f"prompt_columns and answer_column. {USE_TRANSFORM}"
             + (f" {printed[0]!r} holds a printed list: write it with json.dumps." if printed else ""),
             "no text column",
         )
@@ -243,11 +273,26 @@ class RecordLayout:
         came from a column of no known name.
         """
         reading = self._reading
+        if any(_is_bad(label, record, self._answers) for label in self._labels):
+            return _BAD_ANSWER
+        # The settings that read the record as it is read here, and so say that the rest isn't wanted.
+        as_it_is = f"text_column={str(used[0])!r}" if used else ""
+        if not answered and not reading.is_named and are_quoted(drafts):
+            raise BadRecordError(
+                "every message is JSON, and would be trained on with its quotes and escapes. If they are "
+                f"meant, set {as_it_is}. If pandas has read a file that `datasets` saved, give that file.",
+                "quoted messages",
+            )
         tools = self._tools_of(record, remarks)
         answers = [field for field in self._answers if field not in used]
         if answers and (answered or (drafts and drafts[-1].role != "assistant")):
             field, value = _first(answers, record)
             answer = _answer(field, value, tools) if field or answered else []
+            if field and not any(draft.calls for draft in answer):
+                self._check_not_printed(field, value)
+            if answered:
+                prompts = [str(prompt) for prompt in used if prompt in self._prompt_fields]
+                as_it_is = f"prompt_columns={prompts} and answer_column={str(field)!r}"
             if _holds_its_prompt(answer, drafts):
                 drafts = [draft for draft in drafts if draft.role == "system" != answer[0].role]
                 used = []
@@ -271,17 +316,26 @@ class RecordLayout:
             plain=is_plain and len(drafts) == 2 and not tools,
         )
         roles = {draft.role for draft in drafts}
-        if isinstance(chat, Skipped) or (answered and roles <= {"system", "assistant"}):
-            return chat if isinstance(chat, Skipped) else _EMPTY_PROMPT
-        if roles <= {"system", "developer", "user"}:
-            remarks.append(unanswered(record, used))
-        elif not (reading.text_column or reading.prompt_columns):
-            remarks += self._left_out(
-                record, drafts, used, task_columns(record) if answered or is_guess else ()
-            )
-        remarks += [
-            _disliked(label) for label in self._labels if plain_name(label.of(record)) in ("false", "0")
-        ]
+        has_no_answer = roles <= {"system", "developer", "user"}
+        checks_rest = not (reading.text_column or reading.prompt_columns)
+        # Also where the chat would be skipped for having no answer.
+        if checks_rest and not answered and drafts and drafts[-1].role == "user":
+            others = [
+                other for other in other_columns(record) if has_no_answer or may_be_answer(other, record)
+            ]
+            if lost := self._lost(record, drafts, used, others, others):
+                raise unanswered(lost, as_it_is)
+        if isinstance(chat, Skipped):
+            return chat
+        if answered and roles <= {"system", "assistant"}:
+            return EMPTY_PROMPT
+        if has_no_answer:
+            remarks.append(_NO_ANSWER)
+        if checks_rest:
+            others = other_columns(record) if answered or is_guess else []
+            others = [*self._offered, *(other for other in others if is_part_of_task(other, record))]
+            if lost := self._lost(record, drafts, used, others):
+                raise left_out(lost, as_it_is)
         return chat
 
     def _tools_of(self, record: Mapping[Any, Any], remarks: list[Remark]) -> list[Any]:
@@ -289,24 +343,58 @@ class RecordLayout:
         try:
             return parse_tools(value)
         except BadRecordError:
-            remarks.append(Remark.of(f"{str(field)!r} is left out, since it isn't a JSON list of objects."))
-            return []
+            problem = f"{str(field)!r} isn't a JSON list of objects"
+            if self._reading.is_named:
+                remarks.append(Remark.of(f"{problem}, and is left out.", mild=True))
+                return []
+            raise BadRecordError(
+                f"column {problem}, so it would be left out. If that is meant, name the columns to train on: "
+                f"with text_column, or prompt_columns and answer_column. {USE_TRANSFORM}",
+                "bad tools",
+            ) from None
 
-    def _left_out(
-        self, record: Mapping[Any, Any], drafts: list[Draft], used: list[Field], more: Iterable[Field]
-    ) -> list[Remark]:
+    def _check_not_printed(self, field: Field, value: object) -> None:
+        """Refuses a prompt or an answer that is a list or a dict, as a CSV file holds one."""
+        if is_printed_chat(value):
+            raise printed_list(field, value)
+        is_named = field in self._named_prompts or (self._reading.answer_column and field in self._answers)
+        name = plain_name(field)
+        if is_named or name not in _NEVER_CODE or not isinstance(value, str):
+            return
+        # JSON is a usual answer, but not under a name that promises several.
+        is_json = name == "answers" and from_json(value) is not value and not calls_in(value)
+        if is_json or _PRINTED.fullmatch(value):
+            raise BadRecordError(
+                f"column {str(field)!r} holds a printed list or dict, whose brackets would be trained on: "
+                f"{value!r:.60}. With prompt_columns and answer_column, a name such as `{field}.text.0` "
+                f"reaches into it, and `{field}` takes it as it is. {USE_TRANSFORM}",
+                "printed list or dict",
+            )
+
+    def _lost(
+        self,
+        record: Mapping[Any, Any],
+        drafts: list[Draft],
+        used: list[Field],
+        others: Iterable[Field],
+        answers: Iterable[Field] = (),
+    ) -> list[Field]:
+        """Those of `others` that hold text which isn't in the chat."""
         # A column of text beside a chat is often the same chat, rendered.
         last = drafts[-1].text.strip()
         rendered = [column for column in self.texts if column not in used and last in str(column.of(record))]
         passed_over = _ANSWERS if self._reading.answer_column else ()
+        # A dotted name has chosen what is wanted of its column.
+        taken = {field.column for field in (*used, *rendered, *self._tools, *self._labels)}
         others = [
             field
-            for field in (*self._offered, *more)
-            if field not in (*used, *rendered, *self._tools)
+            for field in others
+            if field.column not in taken
             and plain_name(field) not in (*passed_over, "tools")
             and (field in self._systems or not is_label(field, record))
         ]
-        return left_out(record, others, [text for draft in drafts for text in (draft.text, draft.reasoning)])
+        kept = [text for draft in drafts for text in (draft.text, draft.reasoning)]
+        return lost_fields(record, others, kept, answers)
 
 
 def _messages(field: Field | None, value: object) -> list[Any] | None:
@@ -359,10 +447,17 @@ def _earlier_turns(history: object) -> list[Draft]:
     return parse_messages(turns) if all(map(is_message, turns)) else []
 
 
-def _disliked(field: Field) -> Remark:
-    return Remark.of(
-        f"its `{field}` is false or 0, which marks a bad answer, but it is trained on like the rest. To "
-        f"leave such records out, set filters to {{{field}: {{one_of: [true, 1]}}}}."
+def _is_bad(label: Field, record: Mapping[Any, Any], answers: list[Field]) -> bool:
+    """Whether the label marks a bad answer, as in KTO data. Outside that layout, a 0 may be a class."""
+    value = plain_name(label.of(record))
+    if value not in ("0", "0.0"):
+        return value == "false"
+    if plain_name(label) == "kto_tag" or "completion" in map(plain_name, answers):
+        return True
+    raise BadRecordError(
+        f"its `{label}` is 0, which may mark a bad answer or be a class. To leave such records out, set "
+        f"filters to {{{label}: {{above: 0}}}}. To train on them, set it to {{{label}: {{at_least: 0}}}}.",
+        "label 0",
     )
 
 
@@ -389,6 +484,6 @@ def _written(field: Field, value: object) -> str:
 def _not_text(field: Field, value: object) -> BadRecordError:
     return BadRecordError(
         f"column {str(field)!r} holds {value!r:.60} ({type(value).__name__}), not a string or messages. "
-        "A name with dots, such as `answers.text.0`, reaches into it.",
+        f"A name with dots, such as `answers.text.0`, reaches into it. {USE_TRANSFORM}",
         "not text",
     )

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lm_datamodules.documents import Call, Remark
-from lm_datamodules.errors import BadRecordError, printable
-from lm_datamodules.sources.columns import is_blank, is_null, listed, plain_name
+from lm_datamodules.documents import Call
+from lm_datamodules.errors import BadRecordError
+from lm_datamodules.sources.columns import USE_TRANSFORM, is_blank, is_null, listed, plain_name
 from lm_datamodules.sources.tools import as_json, calls_in, parse_tools
 
 _CALLER = "function_call"  # ShareGPT's role for an assistant's turn whose text is a call.
@@ -36,10 +36,9 @@ MESSAGE_KEYS = frozenset(
 ) | {*_WEIGHT_KEYS, *_TRAINED_KEYS, *_MASKED_KEYS, *_SPAN_KEYS}
 _KNOWN_KEYS = MESSAGE_KEYS | {"tools", "functions", "call_id"}
 # Most other fields of a message are metadata.
-_OFFERS_TEXT = re.compile(r"tool(?!_?(call|use)_?id)|function|think|thought|reasoning|rationale|replies")
-_MARKED_IN_PART = Remark.of(
-    "only part of a message is marked as not for training, but all of it is trained on. Mark whole messages."
-)
+_OFFERS_TEXT = re.compile(r"tool|function|replies")
+_OFFERS_REASONING = re.compile(r"think|thought|reasoning|rationale")
+_SETTING = re.compile(r"(id|name|type|choice|effort|mode|level|signature|time|duration|status)s?$")
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("reasoning", "thinking", "reasoning_text", "summary_text")
@@ -53,7 +52,14 @@ BAD_CHAT = "bad chat"
 
 @dataclass
 class Draft:
-    """A message while it is put together. `weight` is 1 unless the record says otherwise."""
+    """A message while it is put together.
+
+    Attributes:
+        weight: 1 unless the record says otherwise.
+        masked: The (start, stop) of each stretch of `text` that is marked as not for training.
+        problem: Why the message can't be trained on as the record means it.
+        reasoning_problem: The same, if its reasoning is trained on.
+    """
 
     role: str
     text: str = ""
@@ -63,7 +69,9 @@ class Draft:
     name: str | None = None
     weight: float = 1
     tools: list[Any] = field(default_factory=list)
-    remarks: list[Remark] = field(default_factory=list)
+    masked: list[tuple[int, int]] = field(default_factory=list)
+    problem: str = ""
+    reasoning_problem: str = ""
 
 
 def is_message(value: object) -> bool:
@@ -91,7 +99,8 @@ def drafts_of(item: object, number: int) -> Iterator[Draft]:
     """The message or messages that item `number` of a chat spells."""
     if not isinstance(item, Mapping):
         raise BadRecordError(
-            f"expected text or a list of messages, but item {number} is of type {type(item).__name__}.",
+            f"expected text or a list of messages, but item {number} is of type {type(item).__name__}. "
+            f"{USE_TRANSFORM}",
             BAD_CHAT,
         )
     fields = _lowered(item)
@@ -109,7 +118,8 @@ def drafts_of(item: object, number: int) -> Iterator[Draft]:
         yield from _message(fields, ROLES.get(plain_name(role), plain_name(role)), number)
     else:
         raise BadRecordError(
-            f"message {number} needs 'role' and 'content', or 'from' and 'value', not {list(item)!r:.200}.",
+            f"message {number} needs 'role' and 'content', or 'from' and 'value', not {list(item)!r:.200}. "
+            f"{USE_TRANSFORM}",
             BAD_CHAT,
         )
 
@@ -119,18 +129,7 @@ def _message(fields: dict[str, Any], role: str, number: int) -> Iterator[Draft]:
     draft = Draft("assistant" if role == _CALLER else role, weight=_weight(fields, number))
     draft.call_id, draft.name = (_label(fields.get(key)) for key in ("tool_call_id", "name"))
     draft.tools = parse_tools(_first(fields, ("tools", "functions")))
-    for key in fields.keys() - _KNOWN_KEYS:
-        if (
-            _OFFERS_TEXT.search(key)
-            and isinstance(listed(fields[key]), str | list | dict)
-            and not is_blank(fields[key])
-        ):
-            draft.remarks.append(
-                Remark.of(printable(f"a message's {key!r:.60} is left out. Move it into its content."))
-            )
-    spans = [span for key in _SPAN_KEYS if isinstance(each := listed(fields.get(key)), list) for span in each]
-    if draft.weight and not all(_weight(_lowered(span), number) for span in spans):
-        draft.remarks.append(_MARKED_IN_PART)
+    _note_unknown_fields(draft, fields, number)
     if role == _CALLER and (calls := calls_in(content)):
         draft.calls = calls
         content = None
@@ -149,7 +148,47 @@ def _message(fields: dict[str, Any], role: str, number: int) -> Iterator[Draft]:
                 )
             draft.calls += calls or []
             written += [value] if calls is None else []  # In the data set's own syntax.
-    yield from _filled(draft, content, number, "\n".join(written))
+    drafts = list(_filled(draft, content, number, "\n".join(written)))
+    if not is_blank(spans := _first(fields, _SPAN_KEYS)):
+        draft.masked += _masked_by_offsets(spans, len(draft.text), number)
+    # A table has a cell for the system message of every chat, also of those that have none.
+    if role != "system" or not is_null(content) or draft.tools:
+        yield from drafts
+
+
+def _note_unknown_fields(draft: Draft, fields: dict[str, Any], number: int) -> None:
+    for key in sorted(fields.keys() - _KNOWN_KEYS):
+        value = listed(fields[key])
+        if not isinstance(value, str | list | dict) or is_blank(value) or _SETTING.search(key):
+            continue
+        problem = f"the {key!r:.60} of message {number} would be left out."
+        if _OFFERS_REASONING.search(key):
+            draft.reasoning_problem = problem
+        elif _OFFERS_TEXT.search(key):
+            draft.problem = problem
+
+
+def _masked_by_offsets(spans: object, length: int, number: int) -> list[tuple[int, int]]:
+    """Axolotl's `train_detail`. Once some stretch is marked for training, all that isn't is masked."""
+    is_trained: dict[tuple[int, int], bool] = {}
+    spans = listed(spans)
+    for span in map(_lowered, spans if isinstance(spans, list) else [spans]):
+        first, last = span.get("begin_offset"), span.get("end_offset")
+        if not (isinstance(first, int) and isinstance(last, int) and 0 <= first <= last and first < length):
+            raise BadRecordError(
+                f"each `train_detail` of message {number} needs a `begin_offset` and an `end_offset` within "
+                f"its {length:,} characters, not {span!r:.80}.",
+                BAD_CHAT,
+            )
+        is_trained[first, min(last + 1, length)] = bool(_weight(span, number))
+    masked = [span for span, trained in is_trained.items() if not trained]
+    if kept := sorted(span for span, trained in is_trained.items() if trained):
+        reached = 0
+        for start, stop in [*kept, (length, length)]:
+            if reached < start:
+                masked.append((reached, start))
+            reached = max(reached, stop)
+    return sorted(set(masked))
 
 
 def _filled(draft: Draft, content: object, number: int, ending: str = "") -> Iterator[Draft]:
@@ -166,17 +205,36 @@ def _filled(draft: Draft, content: object, number: int, ending: str = "") -> Ite
         parts = content if isinstance(content, list) else [content]
         if parts and all(isinstance(part, Mapping) and not is_part(part) for part in parts):
             draft.text, parts = as_json(content), []  # A structured answer.
-        for part in parts:
-            results += _add_part(draft, part, number)
-        weights = {bool(_weight(_lowered(part), number)) for part in parts}
-        if weights == {False}:
+        weights = [_weight(_lowered(part), number) for part in parts]
+        if parts and not any(weights):
             draft.weight = 0
-        elif draft.weight and False in weights:
-            draft.remarks.append(_MARKED_IN_PART)
+        for part, weight in zip(parts, weights, strict=True):
+            results += _add_weighted_part(draft, part, weight, number)
     draft.text += "\n" * bool(draft.text and ending) + ending
     yield from results
     if not results or draft.text or draft.calls:
         yield draft
+
+
+def _add_weighted_part(draft: Draft, part: object, weight: float, number: int) -> list[Draft]:
+    """Adds the part to `draft`, and returns the tools' results in it."""
+    start, reasoning, calls = len(draft.text), draft.reasoning, len(draft.calls)
+    results = list(_add_part(draft, part, number))
+    if weight == 1 or not draft.weight:
+        return results
+    if weight:
+        draft.problem = f"a part of message {number} has the weight {weight}, and only 0 and 1 can be used."
+    if len(draft.text) > start:
+        draft.masked.append((start, len(draft.text)))
+    if len(draft.calls) > calls:
+        draft.problem = f"a call of message {number} is marked as not for training, but only text can be."
+    if draft.reasoning != reasoning:
+        draft.reasoning_problem = (
+            f"the reasoning of message {number} is marked as not for training, but only its text can be."
+        )
+    for result in results:
+        result.weight = 0
+    return results
 
 
 def _add_part(draft: Draft, part: object, number: int) -> Iterator[Draft]:

@@ -6,16 +6,15 @@ from typing import NamedTuple
 import orjson
 import xxhash
 
-from lm_datamodules.documents import Chat, Document, LongText, PieceReader, Remark, Skipped
-from lm_datamodules.errors import BadRecordError, printable
+from lm_datamodules.documents import IS_CHAT, Chat, Document, LongText, PieceReader, Remark, Skipped
+from lm_datamodules.errors import BadRecordError
 from lm_datamodules.sources.formats.streams import count_newlines
+from lm_datamodules.store.rendered_text import SAMPLED as SAMPLED
+from lm_datamodules.store.rendered_text import RenderedTextSampler
 from lm_datamodules.tokenization import Tokenizer, UnencodableText
 
 # In characters. It decides stored tokens, so it is part of the store's format.
 LONG_DOCUMENT = 65_536
-# A remark on each of a piece's first documents, followed by the first special token that it spells, if any.
-SAMPLED = Remark.MILD + "sampled "
-_SAMPLED_DOCUMENTS = 100
 
 
 class Entry(NamedTuple):
@@ -37,7 +36,7 @@ def checked_documents(
     """A piece's documents, checked and hashed. A document's remarks come just before it."""
     documents = reader()
     remarks: list[Remark] = []
-    control_tokens = _ControlTokens(tokenizer)
+    sampler = RenderedTextSampler(tokenizer)
     try:
         for document in documents:
             if isinstance(document, Skipped):
@@ -53,8 +52,8 @@ def checked_documents(
                     raise
                 yield Skipped(error.reason)
             else:
-                if control_tokens.left:
-                    remarks += control_tokens.look_at(checked[0])
+                if sampler.left:
+                    remarks += sampler.look_at(checked[0])
                 if remarks:
                     yield from remarks
                 yield checked
@@ -62,21 +61,6 @@ def checked_documents(
     finally:
         if isinstance(documents, Generator):
             documents.close()  # Now, not at exit, where a half-read download can abort the interpreter.
-
-
-class _ControlTokens:
-    """Looks for text that is already rendered among a piece's first documents."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.left = 0 if tokenizer.parses_special_tokens else _SAMPLED_DOCUMENTS
-
-    def look_at(self, content: str | LongText | Chat) -> list[Remark]:
-        self.left -= 1
-        if isinstance(content, Chat) and content.plain:
-            content = "".join(content.texts())
-        token = self._tokenizer.control_token_in(content) if isinstance(content, str) else None
-        return [Remark(SAMPLED + printable(token or ""))]
 
 
 def _check(document: Document, tokenizer: Tokenizer, remarks: list[Remark]) -> Checked:
@@ -91,7 +75,7 @@ def _check(document: Document, tokenizer: Tokenizer, remarks: list[Remark]) -> C
         labels += [call.id or "" for details in content.details for call in details.calls]
         _utf8("".join(labels), None, origin, line)
         try:
-            remarks += tokenizer.check_chat(content)
+            remarks += [*tokenizer.check_chat(content), IS_CHAT]
         except BadRecordError as error:
             raise _located(error, error.reason, origin, line) from None
         return content, 0, Entry(xxhash.xxh3_64_intdigest(_hashed(content)), size, origin, line)

@@ -12,7 +12,7 @@ from typing import Any
 
 import orjson
 
-from lm_datamodules.documents import Remark
+from lm_datamodules.documents import IS_CHAT, Remark
 from lm_datamodules.errors import StoreError
 from lm_datamodules.files.memo import digest
 from lm_datamodules.files.writing import writing_to
@@ -22,7 +22,7 @@ from lm_datamodules.store.shard import SHARD_SUFFIX, Shard, read_footer
 MANIFEST = "manifest.json"
 FORMAT = 1
 # In `about`. Raise it when a correction changes how records are read: see `migrations/store_check.py`.
-READER_VERSION = {"reading": 2}
+READER_VERSION = {"reading": 3}
 _KIND = "lm-datamodules store"
 
 
@@ -71,14 +71,12 @@ class Manifest:
 
     @property
     def has_chats(self) -> bool:
-        return any(shard.masked for shard in self.shards)
+        """Also chats that are already rendered, and prompts with their completions."""
+        return any(shard.masked or IS_CHAT.reason in shard.skipped for shard in self.shards)
 
     @property
     def skipped(self) -> Counter[str]:
-        counts = self._counts().items()
-        return Counter(
-            {key: count for key, count in counts if not key.startswith((Remark.WARNING, Remark.MILD))}
-        )
+        return Counter({key: count for key, count in self._counts().items() if not Remark.is_one(key)})
 
     @property
     def remarks(self) -> Counter[str]:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_datamodules.documents import Chat, PieceReader, Remark, Skipped
+from lm_datamodules.documents import Chat, PieceReader, Skipped
 from lm_datamodules.errors import SourceError
 from lm_datamodules.store.checking import checked_documents
 from lm_datamodules.store.folders import Folder
@@ -31,7 +31,6 @@ BATCH_CHARACTERS = 2**21
 _SMALLEST_BATCH = 2**14
 _PART_OVERHEAD = 64  # Bounds a batch of tiny documents.
 _ENCODERS = 2
-_MAX_REASONS = 256  # A remark names columns, and each record may have others.
 
 
 @dataclass(frozen=True)
@@ -141,8 +140,7 @@ def build_piece(job: PieceJob, report: Callable[[int], object] | None = None) ->
         wanting = dict(writers)
         for item in route(stack.enter_context(closing(documents)), job.holdout, job.encoder.tokenizer):
             if isinstance(item, Skipped):
-                if len(skipped) < _MAX_REASONS or item.reason in skipped or not isinstance(item, Remark):
-                    skipped[item.reason] += 1
+                skipped[item.reason] += 1
             elif item[0] in wanting and not wanting[item[0]].add(item[1]):
                 del wanting[item[0]]
                 if not wanting:

@@ -1,4 +1,4 @@
-"""Renders a chat through a chat template, finds what is in the loss, and reports what the template drops.
+"""Renders a chat through a chat template, finds what is in the loss, and refuses what it would drop.
 
 A template says nothing of where a message ends up. So it is run twice, the second time with marks around
 each message's text.
@@ -18,9 +18,9 @@ from weakref import WeakKeyDictionary
 
 from lm_datamodules.documents import Chat, Remark
 from lm_datamodules.errors import BadRecordError, TokenizerError, printable
-from lm_datamodules.tokenization.rendered import RenderedChat
+from lm_datamodules.tokenization.rendered import Hole, RenderedChat
 from lm_datamodules.tokenization.specials import Specials
-from lm_datamodules.tokenization.template_input import GENERATION_MARKS, REFUSED, TemplateInput
+from lm_datamodules.tokenization.template_input import GENERATION_MARKS, REFUSED, TOOLS_START, TemplateInput
 from lm_datamodules.tokenization.template_traits import END_THINK, TemplateTraits, Turn
 from lm_datamodules.tokenization.turns import Marks, Span, TurnFinder, read_marks
 
@@ -36,14 +36,12 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|turn|>assistant\\n' }}{% endif %}"
 )
 
-_OTHER_TEMPLATE = "To train on it, use a template that keeps it."
 _EARLIER_REASONING = Remark.of("the chat template drops the reasoning of earlier turns.", mild=True)
-_LAST_REASONING = Remark.of(f"the chat template drops the last answer's reasoning. {_OTHER_TEMPLATE}")
-_BESIDE_CALLS = Remark.of(f"the chat template drops the text beside a tool call. {_OTHER_TEMPLATE}")
-_REWRITTEN = Remark.of(f"the chat template drops or rewrites part of a message. {_OTHER_TEMPLATE}")
+_REWRITTEN_PROMPT = Remark.of("the chat template rewrites a prompt, as it will in generation.", mild=True)
+_ADDED_STOP = Remark.of("the chat template doesn't end the last answer, so EOS is added to it.", mild=True)
 _NO_STOP = Remark.of(
-    "the chat template writes no stop token after an answer, so the model doesn't learn to stop there. "
-    "End the template's assistant turns with one, such as {{ eos_token }}."
+    "the chat template ends an earlier answer with the next turn's text and no token, so generation needs "
+    "that text as a stop string."
 )
 
 
@@ -80,31 +78,80 @@ class ChatTemplate:
                 "The chat template leaves nothing of this chat. Check that it knows the chat's roles.",
                 REFUSED,
             )
+        if inputs.listed_tools and TOOLS_START not in text:
+            raise _drops("the chat's tools")
         marked, marks = self._find_marks(inputs, text)
-        remarks = [*inputs.remarks, *_dropped(inputs, text, marked, marks)]
+        remarks = [*inputs.remarks, *_dropped(inputs, text, marked, marks, self._traits)]
         finder = TurnFinder(text, inputs.excerpts, marks, self._traits.turn_format, self._stop)
         turn_spans: dict[int, Span] = {}
+        holes: list[int] = []  # The three positions of each.
         for number, (message, details) in enumerate(inputs.turns):
             is_assistant = message.role == "assistant"
             # Spans mark the targets under `assistant_only`, and otherwise the turns that are left out.
             needs_span = is_assistant and details.trained if chat.assistant_only else not details.trained
-            if needs_span and not _is_found(inputs, number, marked, marks):
-                raise BadRecordError(
-                    f"The chat template rewrites the text of message {number + 1}, so its tokens can't be "
-                    "told from the rest. Train on whole chats, or use a template that keeps messages as they "
-                    "are.",
-                    REFUSED,
-                )
+            has_holes = details.masked and details.trained and (is_assistant or not chat.assistant_only)
+            if (needs_span or has_holes) and not _is_found(inputs, number, marked, marks):
+                raise _rewrites(number)
+            if has_holes and number in finder.shown:
+                holes += self._holes(inputs, number, finder, text)
             if number in finder.shown and (needs_span or is_assistant):
                 end, is_closed = finder.end(number, is_assistant)
-                if is_assistant and details.trained and not is_closed:
+                lacks_stop = is_assistant and details.trained and not is_closed
+                if lacks_stop and number == len(inputs.turns) - 1:
+                    text, end = self._with_eos(text, max([end, *(stop for _, stop in marks.blocks)]))
+                    remarks.append(_ADDED_STOP)
+                elif lacks_stop:
                     remarks.append(_NO_STOP)
                 if needs_span:
                     turn_spans[number] = finder.start(number, is_assistant), end
         spans = _with_blocks(turn_spans, finder, marks.blocks)
-        parts, places = self._specials.split(text, [position for span in spans for position in span])
-        pairs = list(zip(places[::2], places[1::2], strict=True))
-        return RenderedChat(parts, pairs, not chat.assistant_only, tuple(dict.fromkeys(remarks)))
+        borders = [position for span in spans for position in span]
+        parts, places = self._specials.split(text, borders + holes)
+        pairs = [(places[at], places[at + 1]) for at in range(0, len(borders), 2)]
+        found = tuple(Hole(*places[at : at + 3]) for at in range(len(borders), len(places), 3))
+        return RenderedChat(parts, pairs, not chat.assistant_only, tuple(dict.fromkeys(remarks)), found)
+
+    def _with_eos(self, text: str, end: int) -> tuple[str, int]:
+        """`text` with EOS at `end`, and where that ends."""
+        if (eos := self._named_tokens.get("eos_token")) is None:
+            raise TokenizerError(
+                "The chat template writes no stop token after the last answer, and the tokenizer has no EOS "
+                "to add, so the model wouldn't learn to stop. Set `eos_token`."
+            )
+        return text[:end] + eos + text[end:], end + len(eos)
+
+    def _holes(self, inputs: TemplateInput, turn: int, finder: TurnFinder, text: str) -> Iterator[int]:
+        """Where in `text` each masked part of a message starts, where its words end, and where it ends."""
+        message, details = inputs.turns[turn]
+        hide = self._specials.hide
+        content = hide(message.content)
+        shown = {excerpt: (opens, closes) for opens, closes, excerpt in finder.shown[turn]}
+        excerpts = [inputs.excerpts[number] for number in inputs.excerpts_of[turn]]
+        has_reasoning = bool(message.reasoning and message.reasoning.strip())
+        # Think tags part a content into several excerpts: (start in `content`, start in `text`, length).
+        pieces = []
+        at = 0
+        for excerpt in excerpts[has_reasoning:]:
+            if excerpt.kind == "call":
+                continue
+            at = content.find(excerpt.text, at)
+            if excerpt in shown:
+                opens, closes = shown[excerpt]
+                if at < 0 or text[opens:closes] != excerpt.text:
+                    raise _rewrites(turn)
+                pieces.append((at, opens, len(excerpt.text)))
+            at += len(excerpt.text)
+
+        def position(offset: int) -> int:
+            offset = len(hide(message.content[:offset]))
+            at, opens, length = max((piece for piece in pieces if piece[0] <= offset), default=pieces[0])
+            return opens + min(max(offset - at, 0), length)
+
+        for start, stop in details.masked if pieces else ():
+            opens_turn = start == 0 and not has_reasoning
+            yield finder.start(turn, message.role == "assistant") if opens_turn else position(start)
+            yield position(start + len(message.content[start:stop].rstrip()))
+            yield position(stop)
 
     def _find_marks(self, inputs: TemplateInput, text: str) -> tuple[Container[str], Marks]:
         """The roles whose text can be marked without changing what the template writes, and the marks."""
@@ -146,30 +193,54 @@ def render_plain(chat: Chat, specials: Specials) -> RenderedChat:
     return RenderedChat(parts, [(start, end)] if chat.assistant_only else [])
 
 
-def _dropped(inputs: TemplateInput, text: str, marked: Container[str], marks: Marks) -> Iterator[Remark]:
-    """Remarks on what the template has dropped. It raises if that is a whole message, or a tool call."""
-    answers = [number for number, (message, _) in enumerate(inputs.turns) if message.role == "assistant"]
+def _dropped(
+    inputs: TemplateInput, text: str, marked: Container[str], marks: Marks, traits: TemplateTraits
+) -> Iterator[Remark]:
+    """Remarks on what the template drops by design. It raises if anything else is lost."""
+    roles = [message.role for message, _ in inputs.turns]
     for number, excerpt in enumerate(inputs.excerpts):
-        message, details = inputs.turns[excerpt.turn]
-        if message.role not in marked:
-            if excerpt.text not in text:
-                yield _REWRITTEN
-        elif (number in marks.opens) != (number in marks.closes):
-            yield _REWRITTEN
-        elif number in marks.opens or not excerpt.text:
+        role = roles[excerpt.turn]
+        is_whole = (
+            number in marks.opens and number in marks.closes if role in marked else excerpt.text in text
+        )
+        if is_whole or not excerpt.text:
             continue
+        is_gone = role in marked and number not in marks.opens and number not in marks.closes
+        is_earlier = not {"user", "assistant"}.isdisjoint(roles[excerpt.turn + 1 :])
+        is_beside_calls = excerpt.kind == "text" and inputs.turns[excerpt.turn][1].calls
+        message = f"message {excerpt.turn + 1}"
+        # A template that shows such text in the last turn alone takes it for reasoning.
+        if is_earlier and (
+            excerpt.kind == "reasoning" or (is_beside_calls and traits.shows_text_beside_calls)
+        ):
+            yield _EARLIER_REASONING
         elif excerpt.kind == "reasoning":
-            yield _LAST_REASONING if excerpt.turn == answers[-1] else _EARLIER_REASONING
-        elif excerpt.kind == "text" and details.calls:
-            yield _BESIDE_CALLS
+            raise _drops(f"the reasoning of {message}")
+        elif is_beside_calls:
+            raise _drops(f"the text beside the tool call of {message}")
+        elif is_gone:
+            what = f"a tool call of {message}" if excerpt.kind == "call" else message
+            raise _drops(f"{what}, whose role is {printable(role)!r:.60}")
+        elif role == "assistant":
+            raise _rewrites(excerpt.turn)
         else:
-            what = "a tool call of message" if excerpt.kind == "call" else "message"
-            raise BadRecordError(
-                f"The chat template drops {what} {excerpt.turn + 1}, whose role is "
-                f"{printable(message.role)!r:.60}. Give it a role or a place that the template knows, or use "
-                "a tokenizer with another template.",
-                "message dropped by the chat template",
-            )
+            yield _REWRITTEN_PROMPT
+
+
+def _drops(what: str) -> BadRecordError:
+    return BadRecordError(
+        f"The chat template drops {what}. Use a `tokenizer` whose template keeps it, or change the chat with "
+        "the source's `transform`.",
+        "dropped by the chat template",
+    )
+
+
+def _rewrites(turn: int) -> BadRecordError:
+    return BadRecordError(
+        f"The chat template rewrites the text of message {turn + 1}. Use a `tokenizer` whose template keeps "
+        "messages as they are, or change the chat with the source's `transform`.",
+        REFUSED,
+    )
 
 
 def _is_found(inputs: TemplateInput, turn: int, marked: Container[str], marks: Marks) -> bool:

@@ -27,6 +27,14 @@ class Place(NamedTuple):
     offset: int
 
 
+class Hole(NamedTuple):
+    """A part of a message that is outside the loss. From `text_end` to `end` it is white space."""
+
+    start: Place
+    text_end: Place
+    end: Place
+
+
 @dataclass(frozen=True)
 class RenderedChat:
     """`parts` are texts and special ids in turn, with text (maybe empty) first and last.
@@ -38,9 +46,10 @@ class RenderedChat:
     spans: list[tuple[Place, Place]]
     spans_are_left_out: bool = False
     remarks: tuple[Remark, ...] = ()
+    holes: tuple[Hole, ...] = ()
 
     def probes(self) -> Iterator[Parts]:
-        for span in self.spans:
+        for span in (*self.spans, *self.holes):
             for specials, offset in span:
                 index = 2 * specials
                 yield [*self.parts[max(index - 1, 0) : index], str(self.parts[index])[:offset]]
@@ -62,6 +71,12 @@ def loss_mask(chat: RenderedChat, ids: _Ids, probes: Iterator[_Ids], decode: _De
         first, _ = _reach(ids, origins[start.specials], next(probes), decode)
         last, is_inside_a_token = _reach(ids, origins[end.specials], next(probes), decode)
         mask[first : last + is_inside_a_token] = not chat.spans_are_left_out
+    for hole in chat.holes:
+        # A token that only takes its leading space from the hole is the next word's, and stays.
+        first, _ = _reach(ids, origins[hole.start.specials], next(probes), decode)
+        last, is_inside_a_token = _reach(ids, origins[hole.text_end.specials], next(probes), decode)
+        last_space, _ = _reach(ids, origins[hole.end.specials], next(probes), decode)
+        mask[first : max(last + is_inside_a_token, last_space)] = 0
     return mask
 
 

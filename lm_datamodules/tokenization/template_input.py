@@ -29,10 +29,11 @@ _CALLS_AS_TEXT = Remark.of(
     "the chat template has no format for tool calls, so they are written into the assistant's text as "
     "<tool_call>{...}</tool_call>. For the model's own format, use a template that renders `tool_calls`."
 )
-_NO_TOOLS = Remark.of(
-    "the chat template doesn't show `tools`, so they are left out. Describe them in the system message, or "
-    "use a template that renders them."
+_TOOLS_AS_TEXT = Remark.of(
+    "the chat template has no format for `tools`, so they are written into the system message as "
+    "<tools>...</tools>. For the model's own format, use a template that renders them."
 )
+TOOLS_START = "<tools>"
 
 Kind = Literal["text", "reasoning", "call"]
 
@@ -73,12 +74,11 @@ class TemplateInput:
         if self._calls_as_text and not is_ours:
             self.remarks.append(_CALLS_AS_TEXT)
         self.tools: Any = specials.hide_within(json.loads(chat.tools or "null"))
-        self._listed_tools = None
+        self.listed_tools = None
         if chat.tools and not traits.shows_tools:
-            if is_ours or self._calls_as_text:
-                self._listed_tools = "<tools>\n" + "\n".join(map(_dumped, self.tools)) + "\n</tools>"
-            else:
-                self.remarks.append(_NO_TOOLS)
+            self.listed_tools = "\n".join([TOOLS_START, *map(_dumped, self.tools), "</tools>"])
+            if not (is_ours or self._calls_as_text):
+                self.remarks.append(_TOOLS_AS_TEXT)
 
     def messages(self, marked: Container[str] = ()) -> list[Turn]:
         """With marks in the messages of the roles in `marked`. It fills `excerpts` anew."""
@@ -86,10 +86,10 @@ class TemplateInput:
         self.excerpts_of = [[] for _ in self.turns]
         self._marked = marked
         turns = [self._turn(number, message, details) for number, (message, details) in enumerate(self.turns)]
-        if self._listed_tools and turns[0]["role"] in ("system", "developer"):
-            turns[0]["content"] += "\n\n" + self._listed_tools
-        elif self._listed_tools:
-            turns.insert(0, {"role": "system", "content": self._listed_tools})
+        if self.listed_tools and turns[0]["role"] in ("system", "developer"):
+            turns[0]["content"] += "\n\n" + self.listed_tools
+        elif self.listed_tools:
+            turns.insert(0, {"role": "system", "content": self.listed_tools})
         return list(map(self._traits.shaped, turns)) if self._traits.takes_parts else turns
 
     def _turn(self, number: int, message: Message, details: Details) -> Turn:

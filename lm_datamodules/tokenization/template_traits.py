@@ -113,6 +113,11 @@ class TemplateTraits:
         return self.takes_argument_mappings or self.takes_argument_text
 
     @cached_property
+    def shows_text_beside_calls(self) -> bool:
+        """In the last turn, at least."""
+        return _HIDDEN in self._shown([_user(), self._calling_turn | {"content": _HIDDEN}])
+
+    @cached_property
     def turn_format(self) -> TurnFormat:
         exchange = self._shown([_user(), _assistant()])
         if _ASKED not in exchange or _ANSWERED not in exchange:
@@ -132,11 +137,14 @@ class TemplateTraits:
         openers = tuple("".join(opener[start:]) for start in range(len(opener)))
         return TurnFormat(header, closer, self._call_closer(closer), openers, not "".join(tail).strip())
 
+    @property
+    def _calling_turn(self) -> Turn:
+        arguments = {"place": _ARGUMENT}
+        return _caller(arguments if self.takes_argument_mappings else json.dumps(arguments))
+
     @cached_property
     def _call(self) -> str:
-        arguments = {"place": _ARGUMENT}
-        call = _caller(arguments if self.takes_argument_mappings else json.dumps(arguments))
-        return self._shown([_user(), call]) if self.shows_calls else ""
+        return self._shown([_user(), self._calling_turn]) if self.shows_calls else ""
 
     def _call_closer(self, closer: str) -> str:
         if not self.shows_calls:
