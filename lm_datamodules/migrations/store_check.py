@@ -121,7 +121,7 @@ class StoreChecker:
         return 2 if {stored.shard.checksum for stored in shards} <= set(found["right"]) else 1
 
     def _may_differ(self, shards: "list[_StoredShard]", version: int) -> bool:
-        """Whether they hold anything but plain text from a format that this version read as it is read now."""
+        """Whether they hold anything but plain text from a format which that version read rightly."""
         tokenizer = self.encoder.tokenizer
         template = tokenizer.chat_template
         specials = tokenizer.special_tokens
@@ -185,7 +185,7 @@ class StoreChecker:
         pieces: dict[int, list[_StoredShard]] = defaultdict(list)
         for stored in shards:
             pieces[stored.shard.piece].append(stored)
-        remarks = {}
+        remarks: dict[str, dict[str, int]] = {}
         for piece, in_piece in pieces.items():
             seen: Counter[str] = Counter()
             checks = [_ShardCheck(shard, self.encoder, seen) for shard in in_piece]

@@ -76,7 +76,7 @@ class StoreMigration:
         cache = self._spec.cache
         roots = list(dict.fromkeys([cache.stores, cache.mirror]))
         choice = self._choose(roots)
-        if choice.is_outdated:
+        if choice.is_outdated and choice.fault:
             self._require_whole(choice.targets)
             self._warn_of_keeping(choice)
         elif choice.fault:
@@ -102,7 +102,7 @@ class StoreMigration:
                 fault = self._checker.fault_in(folders, keys)
             except SourceError as error:
                 self._warn_of_no_check(error)
-                return StoreChoice(targets)
+                return StoreChoice(targets, is_outdated=self._keeps(targets))
             if fault and self._keeps(targets):
                 return StoreChoice(targets, fault, is_outdated=True)
             if fault:

@@ -130,11 +130,12 @@ class RecordLayout:
         return bool(self.texts or self._is_instruction or self._whole)
 
     def needed(self) -> list[Any]:
-        """The columns to read. Beside a prompt and its answer, any other may hold text that is left out."""
+        """The columns to read. Beside a prompt or a chat, any other may hold text that would be left out."""
         if not self.is_known and self._reading.is_named:
             return list(self._columns)
         used = {field.column for field in (*self._offered, *self._named_prompts, *self._labels)}
-        if self.texts or self._reading.prompt_columns:
+        may_be_chat = any(plain_name(field) in _CHAT_COLUMNS for field in self.texts)
+        if self._reading.text_column or self._reading.prompt_columns or (self.texts and not may_be_chat):
             return [column for column in self._columns if column in used]
         return [column for column in self._columns if column in used or not _MEDIA.search(plain_name(column))]
 

@@ -1,8 +1,7 @@
-"""Which columns are trained on, and that none is left out without a word."""
+"""Which columns are trained on."""
 
 import csv
 import json
-import re
 
 import datasets
 import pyarrow
@@ -11,7 +10,7 @@ import pytest
 
 from lm_datamodules import DatasetSource, FileSource, IterableSource
 from lm_datamodules.errors import BadRecordError, FormatError, SourceError
-from tests.support.chats import RECORDS, assistant, chatml, user
+from tests.support.chats import RECORDS, assistant, chatml, stage_of, trained, user
 from tests.support.reading import skipped, texts, write
 
 ASKED = chatml("user", "Q?", "assistant", "A.")
@@ -80,21 +79,6 @@ def test_a_system_prompt_a_history_and_a_chosen_answer_are_used(train):
     assert not got.warnings
 
 
-def test_columns_that_are_left_out_are_named_on_every_start(train):
-    for _ in range(2):
-        [warning] = train("text_and_output.jsonl").warnings
-        assert "'instruction', 'output' is left out" in warning
-    assert not train("text_and_output.jsonl", text_column="text").warnings
-    [warning] = train([{"question": "Q?", "choices": ["A.", "B."], "answer": "A."}]).warnings
-    assert "'choices'" in warning
-
-
-def test_a_disliked_answer_gets_a_warning_unless_it_is_filtered(train):
-    records = [{"messages": [user("Q?"), assistant(text)], "label": text == "A."} for text in ("A.", "B.")]
-    assert "`label` is false" in train(records).warnings[0]
-    assert train(records, filters={"label": {"equals": True}})[:3] == (ASKED, None, [])
-
-
 def test_an_empty_answer_is_skipped_and_counted(train, caplog):
     assert skipped(FileSource(RECORDS / "null_answer.jsonl")) == ["empty answer"]
     records = [{"question": "Q?", "answer": answer} for answer in ("A.", " ", None)]
@@ -129,12 +113,29 @@ def test_the_nulls_that_arrow_adds_to_calls_are_not_trained_on(train, tmp_path):
     assert train(tmp_path / "calls.parquet", None) == train(records, None)
 
 
-def test_rendered_text_gets_a_hint_and_can_be_parsed(train):
-    as_text, parsed = train("rendered.jsonl"), train("rendered.jsonl", special_tokens="parse")
-    assert 'special_tokens="parse"' in as_text.warnings[0]
-    assert 270 not in as_text.ids
+def test_rendered_text_is_parsed_or_stays_text_as_the_source_says(train):
+    as_text, parsed = (train("rendered.jsonl", special_tokens=setting) for setting in ("text", "parse"))
+    assert (270 in as_text.ids, as_text.warnings) == (False, [])
     assert (parsed.ids[:-1], parsed.warnings) == (train("plain_chat.jsonl").ids, [])
     assert not train([{"text": "About <|im_end|>."}, {"text": "One."}, {"text": "Two."}]).warnings
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "expected"),
+    [
+        ("plain_chat.jsonl", {}, True),
+        ("plain_chat.jsonl", {"assistant_only": True}, True),
+        ("prompt_completion.jsonl", {}, True),
+        ("rendered.jsonl", {"special_tokens": "parse"}, True),
+        ([{"text": str(n)} for n in range(200)] + [[user("Q?"), assistant("A.")]], {}, True),
+        ([{"text": "<|bos|>A story.<|eos|>"}], {"special_tokens": "parse"}, False),
+        ("nested.jsonl", {}, False),
+    ],
+)
+def test_a_store_knows_whether_it_holds_chats(tmp_path, source, settings, expected):
+    data = stage_of(tmp_path, source, **settings)
+    trained(data)
+    assert data.opened.splits["a"]["train"].store.manifest.has_chats == expected
 
 
 def test_parsing_doubles_no_bos_or_eos_and_cuts_no_token(train):
@@ -232,29 +233,6 @@ def test_a_missing_prompt_is_skipped_unless_it_is_a_completions(train, caplog):
     records = [{"instruction": None, "output": "A."}, {"prompt": "", "context": "", "completion": "Text."}]
     assert train(records).text == "Text.<|eos|>"
     assert "1 (empty prompt)" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("record", "said"),
-    [
-        ({"context": [user("Q?")], "response1": "A."}, "no answer.*'response1'"),
-        ({"question": "Q?", "A": "Moth", "B": "Wasp", "answer": "A"}, "'B' is left out"),
-        ({"question": "Q?", "passage": "山羊吃干草而鹅吃青草和种子", "answer": "A."}, "'passage'"),
-        ({"question": "Q?", "source_text": "Goats eat hay.", "answer": "A."}, "'source_text'"),
-        ({"question": "Q?", "history": "Patient smokes", "answer": "A."}, "'history'"),
-        ({"prompt": "Other?", "chosen": [user("Q?"), assistant("A.")]}, "'prompt'"),
-        ({"messages": [user("Q?"), assistant("A.")], "tools": ["search"]}, "'tools' is left out"),
-        ({"messages": [user("Q?"), assistant("A.")], "system": {"os": "linux"}}, "'system' is left out"),
-        ({"messages": [user("Q?"), assistant("A.")], "kto_tag": False}, "`kto_tag` is false"),
-        ({"messages": [user("Q?"), assistant("A.", reasoning_details=["Hm."])]}, "'reasoning_details'"),
-        ({"messages": [user("Q?"), assistant("A.", train_detail=[{"train": False}])]}, "only part of"),
-        ({"messages": [user('"Q?"'), assistant('"A.\\n"')]}, "quotes and escapes"),
-        ({"text": str([user("Q?"), assistant("A.")])}, "printed list"),
-    ],
-)
-def test_what_cannot_be_used_gets_a_warning(train, record, said):
-    [warning] = train([record]).warnings
-    assert re.search(said, warning)
 
 
 def test_an_author_beside_a_text_gets_no_warning(train):

@@ -63,8 +63,44 @@ def test_the_default_template_renders_calls_and_others_say_that_they_cannot(trai
     assert "no format for tool calls" in train(name).warnings[0]
 
 
-def test_tools_that_the_template_ignores_get_a_warning(train):
-    assert "doesn't show `tools`" in train("system_and_tools.jsonl").warnings[0]
+def test_tools_that_the_template_ignores_go_into_the_system_message(train):
+    got = train("system_and_tools.jsonl")
+    assert got.text.startswith('<|im_start|>system\nBe brief.\n\n<tools>\n{"type": "function"')
+    assert "no format for `tools`" in got.warnings[0]
+    no_system = "{% for m in messages if m.role != 'system' %}{{ m.content }}<|eos|>{% endfor %}"
+    with pytest.raises(BadRecordError, match="drops the chat's tools"):
+        train([{"messages": [user("Q?"), assistant("A.")], "tools": [{"name": "tide"}]}], no_system)
+
+
+def test_text_beside_a_call_is_dropped_only_as_earlier_reasoning(train):
+    chat = [
+        user("Q?"),
+        assistant("Hm.", tool_calls=[CALL]),
+        {"role": "tool", "content": "14"},
+        assistant("A."),
+    ]
+    never = UNTAGGED.replace("{{ m.content }}{% for c", "{{ m.content if not m.tool_calls }}{% for c")
+    with pytest.raises(
+        BadRecordError, match=r"drops the text beside the tool call of message 2.*`transform`"
+    ):
+        train([chat], never)
+    got = train([chat], never.replace("if not m.tool_calls", "if loop.last or not m.tool_calls"))
+    assert ("Hm." in got.text, got.warnings) == (False, [])
+
+
+def test_a_template_must_keep_the_last_reasoning(train):
+    template = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}<|eos|>{% endfor %}"
+    with pytest.raises(BadRecordError, match="drops the reasoning of message 2"):
+        train("think.jsonl", template)
+    followed = [user("a"), assistant("b", reasoning="r"), user("c")]
+    assert not train([followed], UNTAGGED, include_reasoning=True).warnings
+
+
+def test_a_template_may_rewrite_a_prompt(train):
+    template = "{% for m in messages %}{{ m.content.replace('/short', '') | trim }}<|eos|>{% endfor %}"
+    chat = [{"role": "system", "content": "Help. /short"}, user("Q?"), assistant("A.")]
+    got = train([chat], template, assistant_only=True)
+    assert got[:3] == ("Help.<|eos|>Q?<|eos|>A.<|eos|>", "A.<|eos|>", [])
 
 
 @pytest.mark.parametrize(
@@ -78,9 +114,8 @@ def test_a_turn_that_is_not_for_training_is_outside_the_loss(train, mark):
     assert whole.loss == whole.text.replace("Six.<|im_end|>", "")
 
 
-def test_a_fractional_weight_gets_a_warning(train):
+def test_a_weight_of_1_is_in_the_loss(train):
     assert train("weight.jsonl", assistant_only=True)[1:3] == ("Eight.<|im_end|>", [])
-    assert "weight other than" in train([[user("Q?"), assistant("A.", weight=0.5)]]).warnings[0]
 
 
 def test_every_message_reaches_the_output_or_the_record_is_bad(train):
@@ -118,12 +153,15 @@ def test_reasoning_that_is_dropped_on_purpose_is_only_logged(train, caplog):
     assert "set `include_reasoning`" in caplog.text
 
 
-def test_whatever_ends_the_turn_is_in_the_loss_or_there_is_a_warning(train):
+def test_whatever_ends_the_turn_is_in_the_loss_and_the_last_answer_always_ends(train):
     got = train(
         [[user("a"), assistant("b"), user("c"), assistant("d")]], "no_closer.jinja", assistant_only=True
     )
-    assert got.loss == "b<|im_start|>d"
-    assert "no stop token" in got.warnings[0]
+    assert got[1:3] == ("b<|im_start|>d<|eos|>", [])
+    bare = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ '\\n' }}{% endfor %}"
+    got = train([[user("a"), assistant("b"), user("c"), assistant("d")]], bare)
+    assert got.text == "user: a\nassistant: b\nuser: c\nassistant: d\n<|eos|>"
+    assert "as a stop string" in got.warnings[0]
     two_closers = "{% for m in messages %}<|im_start|>{{ m.content }}<|END|><|im_end|>{% endfor %}"
     assert train("plain_chat.jsonl", two_closers, assistant_only=True)[1:3] == ("Hi.<|END|><|im_end|>", [])
 

@@ -58,9 +58,9 @@ def test_identity_holds_each_setting_once_spelled_one_way():
 
 
 def test_the_text_column_is_found_or_named():
-    rows = [{"content": "no", "Text": "a"}, {"messages": None, "content": "b"}]
-    assert texts(Rows(rows)) == ["a", "b"]
-    assert texts(Rows(rows, text_column="CONTENT")) == ["no", "b"]
+    rows = [{"content": "a", "Text": "a text"}, {"messages": None, "content": "b"}]
+    assert texts(Rows(rows)) == ["a text", "b"]
+    assert texts(Rows(rows, text_column="CONTENT")) == ["a", "b"]
 
 
 def test_empty_text_is_skipped_and_counted():

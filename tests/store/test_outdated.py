@@ -14,6 +14,7 @@ from lm_datamodules import FileSource, inspect
 from lm_datamodules.cli.config import load_data
 from lm_datamodules.config.parser import config_parser
 from lm_datamodules.errors import FormatError, StoreError
+from lm_datamodules.migrations import store_check
 from lm_datamodules.sources.records import DocumentReader
 from tests.store.helpers import build, ids, shard_stamps
 from tests.support.data import ready
@@ -59,7 +60,9 @@ def as_released():
 @pytest.mark.parametrize("name", ["right.jsonl", "text.jsonl", "right.csv"])
 def test_a_right_store_stays_in_use_and_is_compared_once_at_most(name, monkeypatch, caplog):
     before = shard_stamps("cache")
-    if name != "text.jsonl":
+    if name == "text.jsonl":  # A large store of plain text isn't compared at all.
+        monkeypatch.setattr(store_check, "_SMALL_STORE_TOKENS", 0)
+    else:
         opened(name)
     monkeypatch.delattr(DocumentReader, "__call__")
     assert ids(opened(name))

@@ -92,11 +92,11 @@ def test_a_template_that_trims(templated):
     assert shown(tokenizer, chat("a", "\n b \n", "c", " "))[1] == "b <|eos|> <|eos|>"
 
 
-def test_a_template_that_rewrites_the_assistant_cannot_be_masked(templated):
+@pytest.mark.parametrize("assistant_only", [False, True])
+def test_a_template_that_rewrites_the_assistant_is_refused(templated, assistant_only):
     tokenizer = templated("{% for m in messages %}{{ m.content.split('!')[-1] }}{% endfor %}")
-    assert shown(tokenizer, chat("a", "b!c", assistant_only=False))[0] == "ac"
     with pytest.raises(BadRecordError, match="rewrites"):
-        tokenizer.check_chat(chat("a", "b!c"))
+        tokenizer.check_chat(chat("a", "b!c", assistant_only=assistant_only))
 
 
 def test_what_templates_expect_is_there_but_no_clock(templated):
