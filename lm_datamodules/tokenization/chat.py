@@ -144,12 +144,14 @@ class ChatTemplate:
 
         def position(offset: int) -> int:
             offset = len(hide(message.content[:offset]))
-            at, opens, length = max((piece for piece in pieces if piece[0] <= offset), default=pieces[0])
-            return opens + min(max(offset - at, 0), length)
+            at, opens, length = next((piece for piece in pieces if offset <= piece[0] + piece[2]), pieces[-1])
+            if offset < at:  # In the white space or the tag before it, which the template may have dropped.
+                return opens - (at - offset) * text.endswith(content[offset:at], 0, opens)
+            after = content[at + length : offset]
+            return opens + min(offset - at, length) + len(after) * text.startswith(after, opens + length)
 
         for start, stop in details.masked if pieces else ():
-            opens_turn = start == 0 and not has_reasoning
-            yield finder.start(turn, message.role == "assistant") if opens_turn else position(start)
+            yield position(start)
             yield position(start + len(message.content[start:stop].rstrip()))
             yield position(stop)
 

@@ -62,7 +62,7 @@ def test_a_marked_part_is_in_the_text_and_outside_the_loss(train):
     ("texts", "loss"),
     [
         (("One. ", "No. ", "Two."), "One. Two."),
-        (("One.", " No."), "One."),
+        (("One.", " No.\n"), "One."),
         (("é<|eos|>", "日本<|im_end|>", "ü"), "é<|eos|>ü"),
         (("", "\n No.", "Yes."), "Yes."),
         # " the" is one token, and belongs to the part that has the word.

@@ -80,7 +80,8 @@ def stage(name, source, **settings):
 
 
 def lone(source, mode):
-    return stage("a", SOURCES[source](), tokenizer="bytes", epochs=2, seed=5, **MODES[mode])
+    as_released = {"holdout": "tail", "packing": "concat", "val_docs": 1000, "decontaminate": False}
+    return stage("a", SOURCES[source](), tokenizer="bytes", epochs=2, seed=5, **as_released | MODES[mode])
 
 
 A, B, CHAT, TOKENS = "inputs/a.jsonl", "inputs/b.jsonl", SOURCES["assistant"], "inputs/megatron"
