@@ -29,6 +29,7 @@ from lm_datamodules.sources.columns import (
 )
 from lm_datamodules.sources.leftovers import (
     is_label,
+    is_named_like_an_answer,
     is_part_of_task,
     left_out,
     lost_fields,
@@ -130,12 +131,13 @@ class RecordLayout:
         return bool(self.texts or self._is_instruction or self._whole)
 
     def needed(self) -> list[Any]:
-        """The columns to read. Beside a prompt or a chat, any other may hold text that would be left out."""
+        """The columns to read. Beside a prompt and its answer, any other may hold text that would be lost."""
         if not self.is_known and self._reading.is_named:
             return list(self._columns)
         used = {field.column for field in (*self._offered, *self._named_prompts, *self._labels)}
-        may_be_chat = any(plain_name(field) in _CHAT_COLUMNS for field in self.texts)
-        if self._reading.text_column or self._reading.prompt_columns or (self.texts and not may_be_chat):
+        if not self._reading.is_named and any(plain_name(field) in _CHAT_COLUMNS for field in self.texts):
+            used |= set(filter(is_named_like_an_answer, self._columns))  # A chat may end without its own.
+        if self.texts or self._reading.prompt_columns:
             return [column for column in self._columns if column in used]
         return [column for column in self._columns if column in used or not _MEDIA.search(plain_name(column))]
 

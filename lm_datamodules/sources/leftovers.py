@@ -15,7 +15,7 @@ _METADATA = re.compile(
 _CHOICES = re.compile(
     r"[a-e]|(op|answer_?)[a-e]|(\w+_)?(choice|option|ending|distractor|candidate|alternative)s?_?\w?"
 )
-_ANSWER = re.compile(r"reply|response|answer|completion|output")
+_ANSWER = re.compile(r"reply|response|answer|completion|output|solution|generation|gold|truth|expected")
 # A few words under these names are more likely an author, a platform or a class than part of a task.
 _LABELS = ("user", "human", "target", "system", "developer")
 _COUNTS = ("reply", "replies")  # A post's number of them, or its flag, is no text.
@@ -80,8 +80,12 @@ def is_part_of_task(field: Field, record: Mapping[Any, Any]) -> bool:
     return bool(_CHOICES.fullmatch(plain_name(field))) or any(map(_is_prose, _texts(field.of(record))))
 
 
+def is_named_like_an_answer(column: object) -> bool:
+    return bool(_ANSWER.search(plain_name(column)))
+
+
 def may_be_answer(field: Field, record: Mapping[Any, Any]) -> bool:
-    return bool(_ANSWER.search(plain_name(field))) or is_part_of_task(field, record)
+    return is_named_like_an_answer(field) or is_part_of_task(field, record)
 
 
 def _is_prose(text: str, words: int = 3) -> bool:
