@@ -91,7 +91,7 @@ class StoreMigration:
         """Both sides go together, so that they hold out by one rule."""
         manifest = load_manifest(roots[0] / self._usual[TRAIN].key)
         is_new = manifest is not None and is_current(manifest)
-        is_needed = manifest is not None and self._is_named(self._usual)
+        is_needed = manifest is not None and self._names_the_usual
         targets = self._usual
         if not (is_new or is_needed) and _has_shards(roots[0] / self._corrected_by_2[TRAIN].key):
             targets = self._corrected_by_2
@@ -112,6 +112,11 @@ class StoreMigration:
         if is_removed and load_manifest(roots[0] / self._corrected[TRAIN].key):
             return StoreChoice(self._corrected)
         return StoreChoice(targets)
+
+    @property
+    def _names_the_usual(self) -> bool:
+        """A checkpoint names a corrected store by its own key and by the usual one."""
+        return self._is_named(self._usual) and not self._is_named(self._corrected_by_2)
 
     def _is_named(self, targets: dict[str, Target]) -> bool:
         return any(target.key in self._spec.checkpoint_stores for target in targets.values())
@@ -162,7 +167,7 @@ class StoreMigration:
     def _warn_if_checkpoints_store_is_gone(self, targets: dict[str, Target]) -> None:
         folder = self._spec.cache.stores / targets[TRAIN].key
         manifest = load_manifest(folder)
-        is_named = self._is_named(self._usual)
+        is_named = self._names_the_usual
         if manifest is None or not (is_current(manifest) or (is_named and targets is not self._usual)):
             return
         if self._checker.might_have_differed(folder, manifest, version=1 if is_named else 2):
