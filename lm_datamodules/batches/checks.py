@@ -38,14 +38,15 @@ def shortfalls(corpora: OpenCorpora) -> Iterator[str]:
                 f"have no score for `order_by` ({corpus.order_by}). They are skipped as bad records, with "
                 f"their {tokens - table.tokens:,} tokens."
             )
-        only_held_out = name not in corpora.first_drawn_in and splits["train"].identity.get("val_fraction")
+        holds_out = "val" in splits and splits["val"].identity.get("val_fraction")
+        only_held_out = holds_out and name not in corpora.first_drawn_in
         if only_held_out and (scored := splits["val"].stream.tokens) < _TINY_VALIDATION_SET:
             yield (
                 f"{corpus.label} is never trained on, and only its holdout is scored: {scored:,} of "
                 f"{scored + tokens:,} tokens. To score all of it, list it under `corpora` with its text as "
                 "`val_source`, and no `source`."
             )
-        elif corpus.val_docs == "auto" and "val" in splits and splits["val"].identity.get("val_fraction"):
+        elif holds_out and corpus.val_docs == "auto":
             yield from _few_documents(corpus.label, splits["val"])
 
 

@@ -81,7 +81,15 @@ class OpenCorpora:
         self._check_eos()
         self.commits = {branch: source.pin() for corpus in sources for branch, source in corpus.hub_sources}
         every = (split for splits in self.splits.values() for split in splits.values())
-        self.outdated = sorted({store_key(split.identity) for split in every if split.is_outdated})
+        kept = [(split.identity, split.store) for split in every if split.store and split.is_outdated]
+        # A store that replaced a misread one lies under another key than its identity's.
+        keys = ((store_key(identity), store.folder.path.name) for identity, store in kept)
+        self.outdated = sorted({key for pair in keys for key in pair})
+
+    def has_default_packing(self, name: str) -> bool:
+        """Whether it is packed for its chats, with no setting to say what becomes of the long ones."""
+        [source] = [corpus for corpus in self.sources if corpus.settings.name == name]
+        return source.settings.packing is None and self.settings[name].packing != "concat"
 
     def fits(self, saved: SavedData) -> bool:
         """Whether a saved run would open the same. A loader's position comes only after `setup`."""

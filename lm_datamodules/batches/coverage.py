@@ -47,7 +47,10 @@ def lost_in_rows(corpora: OpenCorpora) -> Iterator[str]:
         if corpus.packing == "whole":
             yield from _left_out(stream, seq_len, corpus, of)
         elif stream.masked:
-            yield from _cut_chats(stream, seq_len, corpus.label, of, corpus.packing == "concat")
+            for problem in _cut_chats(stream, seq_len, corpus.label, of, corpus.packing == "concat"):
+                if corpora.has_default_packing(name):
+                    raise ConfigError(f"{problem} To train on them cut, set packing='best_fit'.")
+                yield problem
 
 
 def _row_lengths(corpora: OpenCorpora) -> list[tuple[str, SplitName, int]]:

@@ -11,6 +11,7 @@ from lm_datamodules.batches.corpora import OpenCorpora
 from lm_datamodules.batches.plan import RunPlan
 from lm_datamodules.decisions import log_text
 from lm_datamodules.errors import ResumeError
+from lm_datamodules.files.memo import digest
 
 # Plain values, by key:
 #   tokenizer, seed
@@ -23,7 +24,7 @@ from lm_datamodules.errors import ResumeError
 #   outdated   The keys of the stores in use that an earlier release read wrongly.
 #   defaults   The format of the release whose defaults the run began with.
 #   left_out   The held-out text that each training text in `stages` leaves out.
-#   unscored   The names of the views of the validation sets that leave out trained text.
+#   unscored   For each validation set that leaves out trained text, a hash of which.
 #   about      Descriptions for messages.
 Identity = dict[str, Any]
 
@@ -140,8 +141,8 @@ def describe_changes(before: Identity, now: Identity) -> list[str]:
 
 
 def unscored(corpora: OpenCorpora) -> dict[str, str]:
-    names = (name for name, of in corpora.cleaning.unscored if of == "val")
-    return {name: corpora.splits[name]["val"].identity["views"][-1] for name in names}
+    every = corpora.cleaning.unscored.items()
+    return {name: digest(spans.tolist()) for (name, of), spans in every if of == "val"}
 
 
 def scores_alike(corpora: OpenCorpora, name: str, saved: Identity) -> bool:

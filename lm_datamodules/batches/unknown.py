@@ -158,7 +158,7 @@ def _refusal(name: SplitName, split: Split, loss: _Loss, limit: float) -> Tokeni
     examples = f", such as {list_some(loss.characters)}" if loss.characters else ""
     return TokenizerError(
         f"{split.tokenizer.label} drops, or maps to its unknown token, {loss.share:.1%} of its "
-        f"{SPLIT_NOUNS[name]} text ({split.description}){examples}. The model would never see that text, and its "
-        f"loss would look too good. Use a tokenizer that covers the text, such as 'bytes' or one from "
-        f"`lightning train-tokenizer`. To go on all the same, raise `max_unknown`, which is {limit:g}."
+        f"{SPLIT_NOUNS[name]} text ({split.description}){examples}. The model would never see that text, "
+        f"and its loss would look too good. Use a tokenizer that covers the text, such as 'bytes' or one "
+        f"from `lightning train-tokenizer`. To go on all the same, raise `max_unknown`, which is {limit:g}."
     )

@@ -69,10 +69,7 @@ class Cleaning:
         for (name, of), spans in self.unscored.items():
             self.after[name][of] = splits[name][of].without(spans)
             if self.after[name][of].stream.tokens < 2:
-                raise ConfigError(
-                    f"all of its {SPLIT_NOUNS[of]} documents are in text that the run has begun to train on. "
-                    "Give it others, or set `decontaminate` to false to score training text."
-                ).about(settings[name])
+                del self.after[name][of]
 
     def copies(self, name: str) -> CopyTable:
         return CopyTable(self.before[name]["train"].whole, self._cache)
@@ -90,9 +87,11 @@ class Cleaning:
             if found := self.left_in.get(name):
                 yield f"{label}: `decontaminate` is false, so training keeps {_counted(found)}."
         for (name, of), spans in self.unscored.items():
+            count = f"{len(spans):,}" if of in self.after[name] else "all"
             yield (
-                f"{self._settings[name].label}: {len(spans):,} of its {SPLIT_NOUNS[of]} documents are left "
-                "out of the scores, since they are in text that the run has begun to train on."
+                f"{self._settings[name].label}: {count} of its {SPLIT_NOUNS[of]} documents are left out of "
+                "the scores, since they are in text that the run has begun to train on. To score them all "
+                "the same, set `decontaminate` to false."
             )
 
     def _decontaminated(self, name: str, begun: Mapping[str, Record]) -> Split:

@@ -27,6 +27,7 @@ from lm_datamodules.batches.unknown import check_unknown
 from lm_datamodules.datamodules.frozen import FrozenSettings
 from lm_datamodules.errors import ConfigError, LMDataError, LMDataWarning, naming
 from lm_datamodules.history import History
+from lm_datamodules.migrations.checkpoints import upgraded_position
 from lm_datamodules.settings import SharedSettings, StageSettings, check_stages
 from lm_datamodules.store.corpus import CorpusSources, Declared
 from lm_datamodules.store.folders import Cache, RemoteFolder
@@ -60,6 +61,7 @@ class BaseDataModule(FrozenSettings, LightningDataModule, ABC):
         self._fit = self._latest = CurriculumCallback()
         self._prepare_error: Exception | None = None
         self._checkpoint: str | None = None  # The one that the running Trainer is about to load.
+        self._of_position = SavedData()  # Or what a plain loop's saved position fixes.
         self._folders: RunFolders | None = None
         self._own_share: RunSettings | None = None  # As a plain loop has named it.
         self._steering: DecisionQueue | PlainLoop | None = None
@@ -212,14 +214,24 @@ class BaseDataModule(FrozenSettings, LightningDataModule, ABC):
         opened = self.opened
         return {name: opened.tokens_per_byte(name, split) for name in opened.having(split)}
 
-    def prepare_data(self, *, executor: Executor | None = None, refresh: bool = False) -> None:
+    def prepare_data(
+        self,
+        *,
+        executor: Executor | None = None,
+        refresh: bool = False,
+        position: dict[str, Any] | None = None,
+    ) -> None:
         """Tokenize whatever the cache lacks.
 
         Args:
             executor: Runs the pieces, in place of this process. Its workers must see the sources and the
                 cache. A remote cache is then not copied to this machine.
             refresh: Look again at what remote sources hold now.
+            position: A loader's `state_dict` that a plain loop will load. Its run's stores and defaults are
+                then used from the start, even where a new run would be refused.
         """
+        if position is not None:
+            self._of_position = SavedData.of(upgraded_position(position)["identity"])
         try:
             self._prepare(executor, refresh, self._loading)
             # The last hook before the loggers open their folders.
@@ -356,7 +368,7 @@ class BaseDataModule(FrozenSettings, LightningDataModule, ABC):
         for settings, sources in self.declared():
             with naming(settings):
                 corpora.append(CorpusSources(settings, sources, tokenizer, cache, refresh))
-        commits, saved = ({}, SavedData()) if checkpoint is None else data_behind(checkpoint)
+        commits, saved = ({}, self._of_position) if checkpoint is None else data_behind(checkpoint)
         for corpus in corpora:
             saved.apply_to(corpus)
             for branch, source in corpus.hub_sources:

@@ -14,6 +14,7 @@ from lm_datamodules.decisions import LATEST_FORMAT
 from lm_datamodules.errors import ResumeError
 from lm_datamodules.files.memo import digest
 from lm_datamodules.migrations.source_keys import source_marks
+from lm_datamodules.migrations.stores import EVERY_STORE
 from lm_datamodules.store.split import store_key
 
 CHECKPOINT_KEY = "lm_datamodules"
@@ -90,7 +91,8 @@ def _upgraded_identity(identity: dict[str, Any]) -> dict[str, Any]:
         "unscored": {},
     }
     upgraded: dict[str, Any] = earlier | identity | {"stages": stages, "order": order | {"rules": rules}}
-    return upgraded | {"outdated": [*upgraded["outdated"], *source_marks(identity)]}
+    # It names no store that was right in its day, nor those of the stages that it hasn't begun.
+    return upgraded | {"outdated": [*upgraded["outdated"], *source_marks(identity), EVERY_STORE]}
 
 
 def _stores_in(identity: dict[str, Any]) -> list[str]:

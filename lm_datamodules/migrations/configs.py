@@ -5,9 +5,14 @@ from typing import Any
 
 from lm_datamodules.errors import LMDataWarning
 
+_DEFAULTS = {"packing": ("concat", None), "val_docs": (1000, "auto")}  # Then, and now.
+
 
 def upgrade_config(config: Any) -> Any:
-    """In place. Up to 0.1.0 `order_version` was a setting. Now only a checkpoint decides that."""
+    """In place. Up to 0.1.0 `order_version` was a setting. Now only a checkpoint decides that.
+
+    A stage without a source may hold no data setting but a default, and two of those have changed.
+    """
     if isinstance(config, list):
         for item in config:
             upgrade_config(item)
@@ -19,5 +24,7 @@ def upgrade_config(config: Any) -> Any:
                 LMDataWarning,
                 stacklevel=1,
             )
+        if is_saved and config.get("source", "") is None and "holdout" not in config:
+            config.update({key: now for key, (then, now) in _DEFAULTS.items() if config.get(key) == then})
         upgrade_config(list(config.values()))
     return config

@@ -88,7 +88,8 @@ class Source(BaseSource):
         include_reasoning: Train on the `reasoning` of a chat's assistant turns.
         assistant_only: Leave all but a chat's assistant turns out of the loss.
         special_tokens: "parse" for text that is already rendered, in which a special token's spelling is that
-            token. With "text", no record can put a special token into the data.
+            token. With "text", no record can put a special token into the data. Unset, it is "text", but a
+            source whose text is already rendered is refused.
     """
 
     # The defaults live on the class, so a subclass that never calls this __init__ still works.
@@ -102,7 +103,7 @@ class Source(BaseSource):
     # Private, since a subclass may already have attributes of these settings' names.
     _prompt_columns: tuple[str, ...] | None = None
     _answer_column: str | None = None
-    _parses_special_tokens: bool = False
+    _special_tokens: Literal["text", "parse"] | None = None
     _score_column: str | None = None
     _transform: Transform | None = None
     _cache_key: str | None = None
@@ -121,7 +122,7 @@ class Source(BaseSource):
         assistant_only: bool = False,
         prompt_columns: list[str] | str | None = None,
         answer_column: str | None = None,
-        special_tokens: Literal["text", "parse"] = "text",
+        special_tokens: Literal["text", "parse"] | None = None,
         transform: TransformLike | None = None,
         cache_key: str | None = None,
     ) -> None:
@@ -130,7 +131,7 @@ class Source(BaseSource):
                 raise ConfigError(f"{name} must be the name of one column, not {column!r}.")
         if text_column and (prompt_columns or answer_column):
             raise ConfigError("Set either text_column, or prompt_columns and answer_column, not both.")
-        if special_tokens not in ("text", "parse"):
+        if special_tokens not in (None, "text", "parse"):
             raise ConfigError(f'special_tokens must be "text" or "parse", not {special_tokens!r}.')
         if max_docs is not None and (type(max_docs) is not int or max_docs < 1):
             raise ConfigError(f"max_docs must be a whole number of at least 1, not {max_docs!r}.")
@@ -155,7 +156,7 @@ class Source(BaseSource):
         self.assistant_only = assistant_only
         self._prompt_columns = checked_names("prompt_columns", prompt_columns)
         self._answer_column = answer_column
-        self._parses_special_tokens = special_tokens == "parse"
+        self._special_tokens = special_tokens
         if answer_column in (self._prompt_columns or ()):
             raise ConfigError(f"{answer_column!r} is the answer_column, so leave it out of prompt_columns.")
 
@@ -208,7 +209,7 @@ class Source(BaseSource):
             "assistant_only": self.assistant_only,
             "prompt_columns": self._prompt_columns and list(self._prompt_columns),
             "answer_column": self._answer_column,
-            "special_tokens": "parse" if self._parses_special_tokens else None,
+            "special_tokens": "parse" if parses_special_tokens(self) else None,
             "cache_key": self._cache_key,
             **self._code(),
             "inner": [source.identity() for source in self._inner],
@@ -374,7 +375,11 @@ def check_attributes(source: Source) -> None:
 
 
 def parses_special_tokens(source: Source) -> bool:
-    return source._parses_special_tokens
+    return source._special_tokens == "parse"
+
+
+def special_tokens_are_set(source: Source) -> bool:
+    return source._special_tokens is not None
 
 
 def for_training(source: Source, held_out: Sequence[BaseSource]) -> Source:

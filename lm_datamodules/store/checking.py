@@ -9,7 +9,6 @@ import xxhash
 from lm_datamodules.documents import IS_CHAT, Chat, Document, LongText, PieceReader, Remark, Skipped
 from lm_datamodules.errors import BadRecordError
 from lm_datamodules.sources.formats.streams import count_newlines
-from lm_datamodules.store.rendered_text import SAMPLED as SAMPLED
 from lm_datamodules.store.rendered_text import RenderedTextSampler
 from lm_datamodules.tokenization import Tokenizer, UnencodableText
 

@@ -13,15 +13,16 @@ from lm_datamodules.documents import Chat, Remark, Skipped
 from lm_datamodules.errors import SourceError, printable
 from lm_datamodules.migrations.source_keys import KeyedSource, keyed_source
 from lm_datamodules.migrations.stores import StoreMigration
-from lm_datamodules.sources.base import Source, parses_special_tokens, with_scores
+from lm_datamodules.sources.base import Source, parses_special_tokens, special_tokens_are_set, with_scores
 from lm_datamodules.sources.records import Score
 from lm_datamodules.store.build import Target, build, is_ready
-from lm_datamodules.store.checking import LONG_DOCUMENT, SAMPLED, checked_documents
+from lm_datamodules.store.checking import LONG_DOCUMENT, checked_documents
 from lm_datamodules.store.folders import RemoteFolder
 from lm_datamodules.store.manifest import READER_VERSION, Manifest, Need, load_manifest
 from lm_datamodules.store.parts import TRAIN, VAL, Holdout, decide_holdout, route
 from lm_datamodules.store.piece import Encoder
 from lm_datamodules.store.reader import Store, fetch
+from lm_datamodules.store.rendered_text import SAMPLED, sign_of_rendering
 from lm_datamodules.store.split import Split, SplitName, SplitSpec
 from lm_datamodules.tokenization.parsing import ParsingTokenizer
 from lm_datamodules.values import exact
@@ -66,6 +67,8 @@ class TextSplitBuilder:
             store = Store(spec.cache.mirror / chosen.targets[side].key, target.need)
             if side == VAL and target.need.tokens:
                 store = _to_its_documents_end(store)
+            if not chosen.is_outdated:
+                self._refuse_rendered_text(store.manifest)
             # An identity stands for the source and the settings, whichever folder holds their tokens.
             identity = target.recipe | {"tokens": store.stream.tokens}
             splits["val" if side == VAL else spec.split] = Split(
@@ -121,6 +124,13 @@ class TextSplitBuilder:
                         if not left:
                             return
         raise self._changed(f"{self.source.describe()} ends sooner, so it is", split)
+
+    def _refuse_rendered_text(self, manifest: Manifest) -> None:
+        if not special_tokens_are_set(self.source) and (sign := sign_of_rendering(manifest.remarks)):
+            raise SourceError(
+                f"In {self.source.describe()}, {sign}. If the text is already rendered, set the source's "
+                'special_tokens="parse". To train on the spellings as plain text, set special_tokens="text".'
+            )
 
     def _changed(self, subject: str, split: Split) -> SourceError:
         remedy = "Change the fingerprint or `cache_key` whenever the data changes"

@@ -34,7 +34,7 @@ def test_the_warning_counts_long_chats_and_rows_with_no_target(tmp_path, monkeyp
 
 def test_a_large_corpus_is_counted_in_part_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(coverage, "_SCANNED_TOKENS", 1000)
-    assert "in its first 1,000 tokens" in trained(stage(tmp_path)).warnings[0]
+    assert "in its first 1,000 tokens" in trained(stage(tmp_path, packing="best_fit")).warnings[0]
 
 
 def test_whole_packing_skips_and_counts_them(tmp_path):
@@ -56,3 +56,8 @@ def test_a_split_with_nothing_that_fits_is_an_error(tmp_path):
         trained(stage(tmp_path, "long_prompt.jsonl", packing="whole"))
     with pytest.raises(ConfigError, match="none of its 1 validation document"):
         trained(stage(tmp_path, packing="whole", val_source=str(RECORDS / "long_prompt.jsonl")))
+
+
+def test_long_chats_need_a_choice_of_packing(tmp_path):
+    with pytest.raises(ConfigError, match=r"longer than a row of 64.*`seq_len`.*'whole'.*'best_fit'"):
+        trained(stage(tmp_path))

@@ -8,8 +8,9 @@ import pyarrow.parquet
 import pytest
 
 from lm_datamodules import FileSource
-from lm_datamodules.errors import BadRecordError
+from lm_datamodules.errors import BadRecordError, SourceError
 from tests.support.chats import RECORDS, assistant, chatml, user
+from tests.support.processes import ROOT
 from tests.support.reading import skipped
 
 CHAT = [user("Q?"), assistant("A.")]
@@ -127,3 +128,43 @@ def test_a_columnar_file_is_read_for_the_columns_that_would_be_lost(train, tmp_p
 
 def test_refused_records_can_be_skipped_and_counted():
     assert skipped(FileSource(RECORDS / "replies.jsonl", on_error="skip")) == ["text in other columns"] * 2
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [{"text": ASKED}],
+        [{"prompt": "<|im_start|>user\nQ?<|im_end|>\n", "completion": "A."}],
+        [{"text": "A story.<|eos|>"}, *({"text": str(n)} for n in range(9))],
+        [{"text": "Q? <|im_end|> A."}] * 2 + [{"text": "A story."}],
+    ],
+)
+def test_rendered_text_needs_a_choice(train, records):
+    with pytest.raises(SourceError, match=r'such as <\|.*special_tokens="parse".*special_tokens="text"'):
+        train(records)
+    parsed, as_text = (train(records, special_tokens=setting) for setting in ("parse", "text"))
+    assert len(parsed.ids) < len(as_text.ids)
+
+
+def with_choices(record):
+    question = "\n".join([record["question"], *record["choices"]])
+    return {"question": question, "answer": record["choices"][record["answer"]]}
+
+
+def first_reply(record):
+    return {"question": record["prompt"]["text"], "answer": record["prompt"]["replies"][0]["text"]}
+
+
+def test_a_transform_reads_what_was_refused(train):
+    got = train("choices.jsonl", transform=with_choices)
+    assert got.text == chatml("user", "Which is a bird?\nan otter\na heron\na moth", "assistant", "a heron")
+    got = train("trees.jsonl", transform=first_reply, assistant_only=True)
+    assert got.loss == "The cinnabar.<|im_end|>The heron.<|im_end|>"
+
+
+def test_the_transform_in_the_docs_reads_squad(train):
+    page, names = (ROOT / "docs" / "chats.md").read_text(), {}
+    start = page.index("def questions(")
+    exec(page[start : page.index("```", start)], names)
+    got = train("squad_nested.json", transform=names["questions"])
+    assert got.text == chatml("user", "When does it leave?\n\nThe ferry leaves at nine.", "assistant", "nine")

@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 
-from lm_datamodules import Corpus, CurriculumDataModule, LMDataError, LMDataWarning, StageDataModule
+from lm_datamodules import Corpus, CurriculumDataModule, LMDataError, LMDataWarning, StageDataModule, plan
 from tests.support.data import ready, rows, texts, tokens
 from tests.support.prose import edited, prose
 from tests.support.training import Recorder, tiny_gpt, trainer
@@ -85,12 +85,16 @@ def test_validating_a_checkpoint_scores_nothing_that_it_was_trained_on(build, fi
     assert texts(tokens(data, "new", "val")) == NEW[4:]
 
 
-def test_what_would_change_a_begun_corpus_or_empty_a_set_is_refused(build, fit):
+def test_dedup_cannot_change_for_a_corpus_that_has_begun(build, fit):
     fit(build(old=OLD), max_steps=3)
     with pytest.raises(LMDataError, match="`dedup` was False and is True"):
         fit(build(old=OLD, dedup=True), resume=True)
-    with pytest.raises(
-        LMDataError, match="all of its validation documents are in text that the run has begun"
-    ):
-        fit(build(new=NEW[:2]), resume=True)
-    assert min(fit(build(new=NEW[:2], decontaminate=False), resume=True)) == 3
+
+
+def test_a_set_that_has_all_been_trained_on_is_not_scored(build, fit, tmp_path):
+    fit(build(old=OLD), max_steps=3)
+    with pytest.warns(LMDataWarning, match="'new': all of its validation documents are left out"):
+        fit(data := build(old=OLD, new=NEW[:2]), resume=True)
+    assert list(data.history.validations[-1].sets) == ["old"]
+    found = plan(build(old=OLD, new=NEW[:2]), ckpt_path=tmp_path / "saved.ckpt")
+    assert [corpus.val_tokens > 0 for corpus in found.corpora[:2]] == [True, False]

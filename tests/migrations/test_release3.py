@@ -30,7 +30,8 @@ def expected(key):
 
 def test_the_stores_open_whole_without_being_rebuilt(data, capsys):
     before = {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.shard")}
-    ready(data)
+    data.prepare_data(position=expected("position"))
+    data.setup("fit")
     assert {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.shard")} == before
     main(["cache", "verify", "--cache_dir", "cache"])
     assert capsys.readouterr().out.count(" ok\n") == len(expected("stores"))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lm_models import GPTModule
@@ -34,7 +35,11 @@ def opened(name, cache="cache"):
 
 
 def configured():
-    return load_data(config_parser("test", ""), ["--config", "run.yaml"])[0]
+    """With release 1's holdout, so that a new run meets the old stores."""
+    config = yaml.safe_load(Path("run.yaml").read_text())
+    config["data"]["stages"][0]["holdout"] = "tail"
+    Path("tail.yaml").write_text(yaml.safe_dump(config))
+    return load_data(config_parser("test", ""), ["--config", "tail.yaml"])[0]
 
 
 class Labels(Callback):

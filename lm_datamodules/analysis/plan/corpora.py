@@ -47,7 +47,7 @@ def planned_corpora(
             PlannedCorpus(
                 name=name,
                 also_named=names[1:],
-                source=next(iter(splits.values())).description,
+                source=next(iter(curriculum.cleaning.before[name].values())).description,
                 documents=train.documents if train else None,
                 source_tokens=train.stream.tokens if train else 0,
                 val_tokens=splits["val"].stream.tokens if "val" in splits else 0,
