@@ -3,7 +3,6 @@
 Epochs are laid out in turn, and only as far as someone asks. A decision keeps those before it.
 """
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -16,10 +15,18 @@ from lm_datamodules.ragged import Ints
 from lm_datamodules.sampling.epoch import Draw
 from lm_datamodules.sampling.mixing import Segments, SkippedRows
 from lm_datamodules.sampling.packing import PackedRows
-from lm_datamodules.sampling.passes import CorpusCursor, PassSlice, WindowLayout, chunk_for
+from lm_datamodules.sampling.passes import (
+    CorpusCursor,
+    DrawKey,
+    PassSlice,
+    WindowLayout,
+    chunk_for,
+    one_length,
+)
 from lm_datamodules.sampling.repacking import PackedCursor
 from lm_datamodules.sampling.rules import SamplingRules
 from lm_datamodules.sampling.schedule import Schedule
+from lm_datamodules.sampling.sweeps import NO_END, Forecast, Outlook, Stretch, with_forecast
 
 # An epoch's rows of a corpus count as poorly shuffled if they come from fewer stretches than this, and each
 # has more rows than this.
@@ -84,12 +91,15 @@ class OrderRecord:
         chunks: A pass's chunk size depends on the row lengths to come, so it is recorded: by the epoch that
             opens the pass, its corpus, and the rows wanted then.
         open_ended: The epochs that were laid out with no count of rows in mind, as their stage steers itself.
+        forecasts: How much of an ordered corpus was still to be read, each time that changed. By the first
+            draw on its position.
     """
 
     rules: SamplingRules = field(default_factory=SamplingRules)
     begun: int = 0
     chunks: Mapping[tuple[int, str, int], int] = field(default_factory=dict)
     open_ended: frozenset[int] = frozenset()
+    forecasts: Mapping[DrawKey, tuple[Forecast, ...]] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -97,12 +107,21 @@ class OrderRecord:
             "begun": self.begun,
             "chunks": sorted([*key, size] for key, size in self.chunks.items()),
             "open_ended": sorted(self.open_ended),
+            "forecasts": [
+                [*key, forecast.rank, list(map(list, forecast.stretches))]
+                for key in sorted(self.forecasts)
+                for forecast in self.forecasts[key]
+            ],
         }
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "OrderRecord":
         chunks = {(epoch, name, rows): size for epoch, name, rows, size in saved["chunks"]}
-        return cls(SamplingRules(**saved["rules"]), saved["begun"], chunks, frozenset(saved["open_ended"]))
+        forecasts: dict[DrawKey, tuple[Forecast, ...]] = defaultdict(tuple)
+        for *key, rank, stretches in saved["forecasts"]:
+            forecasts[DrawKey(*key)] += (Forecast(rank, tuple(map(Stretch._make, stretches))),)
+        rules = SamplingRules(**saved["rules"])
+        return cls(rules, saved["begun"], chunks, frozenset(saved["open_ended"]), dict(forecasts))
 
 
 class _LaidOut(NamedTuple):
@@ -110,6 +129,7 @@ class _LaidOut(NamedTuple):
 
     reads: dict[Hashable, CorpusSlices]
     cursors: dict[Hashable, Cursor]
+    outlooks: dict[Hashable, tuple[DrawKey, int]]  # The key of its forecasts, and the rows that it has given.
 
 
 class Order:
@@ -135,26 +155,48 @@ class Order:
         record = self.record(begun)
         return Order(schedule, self._seed, lengths, record, self._laid_out[:epoch])
 
+    def looking_ahead(self, epoch: int, row: int, stop: int | None) -> "Order":
+        """From this row on, ordered corpora share out among their bins what the schedule still draws.
+
+        `stop` is the number of rows after which an endless stage is stopped, if that is known.
+        """
+        if not self._record.rules.even_bins:
+            return self
+        forecasts = dict(self._record.forecasts)
+        for key, forecast in self._forecasts(epoch, row, stop).items():
+            forecasts[key] = with_forecast(forecasts.get(key, ()), forecast)
+        record = replace(self._record, chunks=self._chunks_before(self._record.begun), forecasts=forecasts)
+        return Order(self._schedule, self._seed, self._lengths, record, self._laid_out[:epoch])
+
     def __getitem__(self, index: int) -> EpochOrder:
         epoch = self._schedule[index]
         if not self._schedule.endless:
             return EpochOrder(epoch.segments, epoch.skipped, list(self._lay_out(index).reads.values()))
+        slices = self.endless_slices(epoch.tokens_before // epoch.seq_len, epoch.size)
+        return EpochOrder(epoch.segments, epoch.skipped, [CorpusSlices([0], slices)])
+
+    def endless_slices(self, first: int, rows: int) -> list[PassSlice]:
+        """So many rows of an endless stage, from its row `first` on."""
+        (draw,) = self._schedule[0].draws
+        if forecasts := self._record.forecasts.get(draw.key):
+            cursor = CorpusCursor(self._seed)
+            cursor.draw(draw.key, draw.layout, first, one_length, outlook=Outlook(forecasts, 0))
+            return cursor.draw(draw.key, draw.layout, rows, one_length, outlook=Outlook(forecasts, first))
         # At one length, a slice runs on through any number of passes.
         every = (self._lay_out(number).reads for number in range(len(self._schedule.epochs)))
-        first = next(read.slices[0] for reads in every for read in reads.values())
-        piece = replace(first, first=epoch.tokens_before // epoch.seq_len, rows=epoch.size)
-        return EpochOrder(epoch.segments, epoch.skipped, [CorpusSlices([0], [piece])])
+        piece = next(read.slices[0] for reads in every for read in reads.values())
+        return [replace(piece, first=first, rows=rows)]
 
     def record(self, begun: int) -> OrderRecord:
         epochs = self._schedule.epochs
         if begun and epochs:
             self._lay_out(min(begun, len(epochs)) - 1)
-        chunks = {key: size for key, size in self._chunks.items() if key[0] < begun}
         open_ended = {index for index in self._record.open_ended if index < begun}
         open_ended |= {
             epoch.index for epoch in epochs[self._record.begun : begun] if epoch.stage.steers_itself
         }
-        return OrderRecord(self._record.rules, begun, chunks, frozenset(open_ended))
+        chunks = self._chunks_before(begun)
+        return replace(self._record, begun=begun, chunks=chunks, open_ended=frozenset(open_ended))
 
     def cut_short(self, until: int | None = None) -> list[str]:
         """The corpora that start a new pass with text unread by that epoch, or by the run's end.
@@ -169,18 +211,18 @@ class Order:
 
     @cached_property
     def notes(self) -> list[str]:
-        """A sentence for each corpus that is poorly shuffled, or whose bins are blurred or not reached."""
+        """A sentence for each corpus that is poorly shuffled, or whose bins are blurred."""
         by_position: dict[Hashable, dict[int, list[PassSlice]]] = defaultdict(dict)
         for index in range(len(self._schedule.epochs)):
             for position, read in self._lay_out(index).reads.items():
                 by_position[position][index] = read.slices
         notes: list[str] = []
-        for position, by_epoch in by_position.items():
+        for by_epoch in by_position.values():
             layout = next(iter(by_epoch.values()))[0].layout
             if layout.shuffle:
                 notes += _notes_on_stretches(layout, by_epoch)
             if layout.bins:
-                notes += self._notes_on_bins(layout, self._laid_out[-1].cursors[position], by_epoch)
+                notes += _notes_on_bins(layout, by_epoch)
         return notes
 
     def position_of(self, draw: Draw) -> Hashable:
@@ -193,6 +235,35 @@ class Order:
     def _repacks(self, draw: Draw) -> bool:
         return draw.layout.table is not None and self._record.rules.one_packed_position
 
+    def _chunks_before(self, epoch: int) -> dict[tuple[int, str, int], int]:
+        return {key: size for key, size in self._chunks.items() if key[0] < epoch}
+
+    def _forecasts(self, epoch: int, row: int, stop: int | None) -> dict[DrawKey, Forecast]:
+        """For each ordered position, as the schedule has it at this row."""
+        schedule = self._schedule
+        if schedule.endless:
+            (draw,) = schedule[0].draws
+            shape = schedule.shape(epoch)
+            stretch = Stretch(NO_END if stop is None else stop, draw.layout.step, draw.layout.windows)
+            forecast = Forecast(0, (stretch,)).from_rank(shape.tokens_at(row) // shape.seq_len)
+            return {draw.key: forecast} if draw.layout.bins else {}
+
+        keys: dict[Hashable, DrawKey] = {}
+        stretches: dict[DrawKey, list[Stretch]] = defaultdict(list)
+        behind = Counter[DrawKey]()
+        for index in range(len(schedule.epochs)):
+            for position, (numbers, draw) in self._draws_by_position(index).items():
+                if not (draw.layout.bins and draw.rows):
+                    continue
+                key = keys.setdefault(position, draw.key)
+                _append(stretches[key], draw)
+                if index < epoch:
+                    behind[key] += draw.rows
+                elif index == epoch:
+                    counts = schedule[index].segments.counts_before(schedule[index].size_before(row))
+                    behind[key] += sum(counts[number] for number in numbers)
+        return {key: Forecast(0, tuple(every)).from_rank(behind[key]) for key, every in stretches.items()}
+
     def _lay_out(self, index: int) -> _LaidOut:
         while len(self._laid_out) <= index:
             self._laid_out.append(self._lay_out_next())
@@ -201,15 +272,19 @@ class Order:
     def _lay_out_next(self) -> _LaidOut:
         index = len(self._laid_out)
         cursors = dict(self._laid_out[-1].cursors) if index else {}
+        outlooks = dict(self._laid_out[-1].outlooks) if index else {}
         reads = {}
         for position, (numbers, draw) in self._draws_by_position(index).items():
             new = PackedCursor if self._repacks(draw) else CorpusCursor
             cursor = cursors[position].copy() if position in cursors else new(self._seed)
             choose = partial(self._choose_chunk, index, position, draw)
-            if slices := cursor.draw(draw.key, draw.layout, draw.rows, choose, draw.planned):
+            key, rank = outlooks.get(position, (draw.key, 0))
+            outlook = Outlook(self._record.forecasts[key], rank) if key in self._record.forecasts else None
+            if slices := cursor.draw(draw.key, draw.layout, draw.rows, choose, draw.planned, outlook):
                 reads[position] = CorpusSlices(numbers, slices)
+                outlooks[position] = key, rank + draw.rows
             cursors[position] = cursor
-        return _LaidOut(reads, cursors)
+        return _LaidOut(reads, cursors, outlooks)
 
     def _draws_by_position(self, index: int) -> dict[Hashable, tuple[list[int], Draw]]:
         """An epoch's draws on each position as one, with the numbers of those that have rows."""
@@ -267,25 +342,14 @@ class Order:
         self._chunks[key] = chunk_for(by_length, layout.size, count)
         return self._chunks[key]
 
-    def _notes_on_bins(
-        self, layout: WindowLayout, cursor: Cursor, by_epoch: dict[int, list[PassSlice]]
-    ) -> Iterator[str]:
-        count = len(layout.bins) + 1
-        reached = 1 + bisect_left(layout.bins, cursor.passes * layout.size)
-        if reached < count and not self._schedule.endless:
-            yield (
-                f"'{layout.corpus}' is ordered, and the run reads {float(cursor.passes):.0%} of a pass over "
-                f"it, so it gets no further than bin {reached:,} of {count:,}. To train on all bins, draw "
-                "more of it, or shorten it with `max_tokens`."
-            )
-        passes = (piece.of for slices in by_epoch.values() for piece in slices)
-        chunk = max((each.chunk for each in passes if each.chunks), default=0)
-        if chunk * count > layout.size:
-            yield (
-                f"To fit all its row lengths, '{layout.corpus}' is shuffled in stretches of {chunk:,} "
-                "tokens. Those are longer than its bins, and blur their order. Lower `order_bins`, or take "
-                "lengths with a smaller common multiple."
-            )
+
+def _append(stretches: list[Stretch], draw: Draw) -> None:
+    """Draws of one length make one stretch."""
+    stop = draw.rows + (stretches[-1].stop if stretches else 0)
+    stretch = Stretch(stop, draw.layout.step, draw.layout.windows)
+    if stretches and stretches[-1][1:] == stretch[1:]:
+        stretches.pop()
+    stretches.append(stretch)
 
 
 def _notes_on_stretches(layout: WindowLayout, by_epoch: dict[int, list[PassSlice]]) -> Iterator[str]:
@@ -301,4 +365,15 @@ def _notes_on_stretches(layout: WindowLayout, by_epoch: dict[int, list[PassSlice
             f"In epoch {index}, the {rows:,} rows of '{layout.corpus}' come from about {stretches} "
             "stretch(es) of its text, since one pass has to fit all its row lengths without a repeat. Take "
             "lengths with a smaller common multiple, or longer epochs."
+        )
+
+
+def _notes_on_bins(layout: WindowLayout, by_epoch: dict[int, list[PassSlice]]) -> Iterator[str]:
+    passes = (piece.of for slices in by_epoch.values() for piece in slices)
+    chunk = max((each.chunk for each in passes if each.chunks), default=0)
+    if chunk * (len(layout.bins) + 1) > layout.size:
+        yield (
+            f"To fit all its row lengths, '{layout.corpus}' is shuffled in stretches of {chunk:,} tokens. "
+            "Those are longer than its bins, and blur their order. Lower `order_bins`, or take lengths with "
+            "a smaller common multiple."
         )

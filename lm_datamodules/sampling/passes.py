@@ -12,6 +12,7 @@ A change of length passes over less than one row. Where the common multiple is l
 from a few long stretches, so `chunk_for` takes a smaller chunk and passes over the end of each.
 
 An ordered text has bins. Chunks and rows are shuffled within each, and a chunk is in its middle's bin.
+For a pass that is read in part, see `sweeps.py`.
 
 Sliding windows can't be cut anew, so each length of those has a position of its own. For packed rows, see
 `repacking.py`.
@@ -35,6 +36,7 @@ import numpy as np
 from lm_datamodules.ragged import Ints
 from lm_datamodules.sampling.packing import PackedRows, PackingTable
 from lm_datamodules.sampling.permutation import shuffle_key, shuffled, shuffled_in_bins, shuffled_in_groups
+from lm_datamodules.sampling.sweeps import Forecast, Outlook, Sweeps
 from lm_datamodules.sampling.unread import UnreadSpans
 
 # Rows are shuffled again among those of this many chunks, so that a batch doesn't come from one place.
@@ -84,6 +86,7 @@ class Pass:
     """`chunks` shuffled chunks of `chunk` places, and then a `tail` that is too short for one.
 
     It is pass `number` of `key`'s shuffle. `listed` names the chunks, where they are not all of the text's.
+    With `sweeps`, the `bins` come more than once, for a part each. Without `shuffle`, only that moves chunks.
     """
 
     chunk: int
@@ -93,6 +96,8 @@ class Pass:
     number: int
     listed: Ints | None = None
     bins: tuple[int, ...] = ()
+    sweeps: Sweeps | None = None
+    shuffle: bool = True
 
     @cached_property
     def borders(self) -> Ints:
@@ -108,12 +113,43 @@ class Pass:
 
     def chunks_at(self, numbers: Ints) -> Ints:
         """The chunks in those places of the pass. Beyond its end, later passes like it go on."""
+        if self.sweeps is not None:
+            within = numbers % self.chunks
+            numbers = numbers - within + self.sweeps.in_bin_order(within)
         positions = self.number * self.chunks + numbers
-        if self.bins:
+        if not self.shuffle:
+            chunks = positions % self.chunks
+        elif self.bins:
             chunks = shuffled_in_bins(positions, self.borders, self.key)
         else:
             chunks = shuffled(positions, self.chunks, self.key)
         return chunks if self.listed is None else self.listed[chunks]
+
+    def swept(self, layout: WindowLayout, first: int, rows: int, outlook: Outlook) -> "Pass":
+        """With sweeps for its `rows` rows from `first` on. No row before a forecast's rank depends on it."""
+        per_chunk = self.chunk // layout.step
+        sweeps = self.sweeps or Sweeps.none(np.diff(self.borders))
+
+        def chunks_before(rank: int) -> int:
+            row = first + max(0, rank - outlook.rank)
+            return min(self.chunks, -(-row // per_chunk))
+
+        def chunks_wanted(forecast: Forecast, at: int) -> int:
+            rank = outlook.rank + max(0, at * per_chunk - first)
+            packed_rows = None if layout.table is None else len(layout.table)
+            return forecast.from_rank(rank).chunks(self.chunk, packed_rows)
+
+        forecasts = outlook.within(rows)
+        stops = [*(forecast.rank for forecast in forecasts[1:]), outlook.rank + rows]
+        for forecast, stop in zip(forecasts, stops, strict=True):
+            if forecast.rank != sweeps.since:
+                at = chunks_before(forecast.rank)
+                if per_chunk > 1 and layout.shuffle and forecast.rank > outlook.rank:
+                    at = sweeps.section_end(at)  # The rows behind may come from all over their section.
+                sweeps = replace(sweeps.refitted(at, chunks_wanted(forecast, at)), since=forecast.rank)
+            while sweeps.stop < chunks_before(stop):
+                sweeps = sweeps.extended(chunks_wanted(forecast, sweeps.stop) or self.chunks)
+        return self if sweeps is self.sweeps else replace(self, sweeps=sweeps)
 
 
 @dataclass(frozen=True)
@@ -154,7 +190,9 @@ class PassSlice:
         if of.chunk == step and not of.tail:
             return of.chunks_at(self.first + ranks) * step
         per_chunk = of.chunk // step
-        rows = self.first + (self._regrouped(ranks, per_chunk * self.group) if per_chunk > 1 else ranks)
+        if per_chunk > 1 and self.layout.shuffle:
+            ranks = self._regrouped(ranks, per_chunk * self.group)
+        rows = self.first + ranks
         numbers = np.minimum(rows // per_chunk, of.chunks)
         chunks = np.where(numbers < of.chunks, of.chunks_at(numbers), of.chunks)
         places: Ints = chunks * of.chunk + (rows - numbers * per_chunk) * step
@@ -171,16 +209,19 @@ class PassSlice:
         return int(min(stop, start + -(-(self.rows - start) // size) * size))
 
     @property
-    def bin_starts(self) -> Ints:
-        """The rank at which each bin of its pass starts, which may lie outside the slice."""
+    def bin_starts(self) -> tuple[Ints, Ints]:
+        """The bins that its pass turns to, and at which ranks. Those may lie outside the slice."""
         of, step = self.of, self.layout.step
+        if of.sweeps is not None:
+            bins, borders = of.sweeps.sections
+            return bins, borders[:-1] * (of.chunk // step) - self.first
         rows = of.borders[:-1] * (of.chunk // step) if of.chunks else _units_before(self.layout.bins, step)
-        return rows - self.first
+        return np.arange(len(rows)), rows - self.first
 
     @cached_property
     def _sections(self) -> Ints:
         """The ranks across which no row is moved."""
-        return np.unique([0, *self.bin_starts.clip(0, self.span), self.span])
+        return np.unique([0, *self.bin_starts[1].clip(0, self.span), self.span])
 
     @property
     def stretches(self) -> int:
@@ -207,6 +248,10 @@ def _units_before(bins: tuple[int, ...], unit: int) -> Ints:
 ChooseChunk = Callable[[int], int | None]
 
 
+def one_length(rows: int) -> None:
+    """For a pass that shuffles single rows."""
+
+
 class CorpusCursor:
     """One reading position.
 
@@ -215,10 +260,12 @@ class CorpusCursor:
         cut_short: The corpus's name, once one of those has ended with text unread.
     """
 
-    def __init__(self, seed: int = 0) -> None:
+    def __init__(self, seed: int = 0, sweeps: Sweeps | None = None) -> None:
+        """`sweeps` are those that its first pass goes on with."""
         self.finished = 0
         self.cut_short: str | None = None
         self._seed = seed
+        self._first_sweeps = sweeps
         self._opened = Counter[DrawKey]()  # How many passes each has opened.
         self._pass: Pass | None = None
         self._place = 0  # In that pass, of `_size` places.
@@ -257,29 +304,43 @@ class CorpusCursor:
         rows: int,
         choose: ChooseChunk | None = None,
         planned: int | None = None,
+        outlook: Outlook | None = None,
     ) -> list[PassSlice]:
-        """The next `rows` rows, of which `planned` were known. Without `choose`, the text is unshuffled."""
+        """The next `rows` rows, of which `planned` were known. Without `choose`, the text is unshuffled.
+
+        With an `outlook`, the text is ordered, and its passes are cut into sweeps.
+        """
         self._size = layout.size
         planned = rows if planned is None else planned
-        choose = choose if layout.shuffle else None
-        slices = self._draw(key, layout, min(rows, planned), planned, choose)
-        slices += self._draw(key, layout, max(0, rows - planned), None, choose)
+        choose = choose if layout.shuffle or outlook else None
+        slices = self._draw(key, layout, min(rows, planned), planned, choose, outlook)
+        slices += self._draw(
+            key, layout, max(0, rows - planned), None, choose, outlook and outlook.after(planned)
+        )
         return [piece for piece in slices if piece.rows]
 
     def _draw(
-        self, key: DrawKey, layout: WindowLayout, rows: int, planned: int | None, choose: ChooseChunk | None
+        self,
+        key: DrawKey,
+        layout: WindowLayout,
+        rows: int,
+        planned: int | None,
+        choose: ChooseChunk | None,
+        outlook: Outlook | None,
     ) -> list[PassSlice]:
         slices = self._take_unread(layout, rows) if rows and self._unread.size else []
         done = sum(piece.rows for piece in slices)
         while done < rows:
             wanted = None if planned is None else planned - done
+            ahead = outlook and outlook.after(done)
             if self._pass or self._take_up_again(layout):
                 assert self._pass is not None
                 if self._pass.chunk < layout.step:
                     self._join_unread(self._pass, layout)
             else:
                 chunk = choose(wanted or 0) if choose and (wanted or 0) < layout.windows else None
-                if chunk is None and (whole := (rows - done) // layout.windows):
+                steady = ahead.steady_rows(rows - done) if ahead else rows - done
+                if chunk is None and not self._first_sweeps and (whole := steady // layout.windows):
                     first = self._open(key, layout, bool(choose), None, whole)
                     count = whole * layout.windows
                     slices.append(PassSlice(first, layout, 0, count, self.finished, count))
@@ -287,7 +348,7 @@ class CorpusCursor:
                     done += count
                     continue
                 self._pass = self._open(key, layout, bool(choose), chunk, 1)
-            slices.append(self._take(layout, rows - done, wanted))
+            slices.append(self._take(layout, rows - done, wanted, ahead))
             done += slices[-1].rows
         return slices
 
@@ -301,7 +362,9 @@ class CorpusCursor:
         of = Pass(layout.step, rows, 0, key, 0)
         return [PassSlice(of, layout, 0, rows, self._unread_serial, rows, listed=places)]
 
-    def _open(self, key: DrawKey, layout: WindowLayout, shuffle: bool, chunk: int | None, count: int) -> Pass:
+    def _open(
+        self, key: DrawKey, layout: WindowLayout, in_chunks: bool, chunk: int | None, count: int
+    ) -> Pass:
         number = self._opened[key]
         self._opened[key] += count
         shuffler = shuffle_key(self._seed, *key)
@@ -309,13 +372,16 @@ class CorpusCursor:
             self.cut_short = layout.corpus
         self._misfit = False
         self._unread = UnreadSpans.none()
-        if not shuffle:
+        if not in_chunks:
             return Pass(_UNCUT, 0, layout.size, shuffler, number)
-        if chunk is None:
-            return Pass(layout.step, layout.windows, 0, shuffler, number, bins=layout.bins)
-        return Pass(chunk, *divmod(layout.size, chunk), shuffler, number, bins=layout.bins)
+        chunks, tail = (layout.windows, 0) if chunk is None else divmod(layout.size, chunk)
+        opened = Pass(chunk or layout.step, chunks, tail, shuffler, number, bins=layout.bins)
+        sweeps, self._first_sweeps = self._first_sweeps, None
+        return replace(opened, sweeps=sweeps, shuffle=layout.shuffle)
 
-    def _take(self, layout: WindowLayout, rows: int, planned: int | None) -> PassSlice:
+    def _take(
+        self, layout: WindowLayout, rows: int, planned: int | None, outlook: Outlook | None
+    ) -> PassSlice:
         of, step = self._pass, layout.step
         assert of is not None
         per_chunk = of.chunk // step
@@ -324,6 +390,8 @@ class CorpusCursor:
         number, within = divmod(self._place, of.chunk)
         first = min(total, number * per_chunk + min(per_chunk, -(-within // step)))
         span = total - first if planned is None else min(planned, total - first)
+        if outlook and of.chunks and span:
+            of = self._pass = of.swept(layout, first, min(rows, span), outlook)
         piece = PassSlice(of, layout, first, min(rows, span), self.finished, span)
         if planned is None:  # Small groups, since a longer row can't be cut from what is left unread.
             piece = replace(piece, group=min(max(1, of.chunks // _WASTE), _GROUP_CHUNKS))
@@ -353,8 +421,13 @@ class CorpusCursor:
             listed = np.flatnonzero(runs.all(axis=1))
             runs[listed] = False
             if (others := np.flatnonzero(unread[:count])).size:
-                self._set_aside.append(replace(of, chunks=len(others), tail=0, listed=others))
-        self._pass = replace(of, chunk=joined * of.chunk, chunks=len(listed), tail=0, listed=listed)
+                self._set_aside.append(replace(of, chunks=len(others), tail=0, listed=others, sweeps=None))
+        self._pass = replace(
+            of, chunk=joined * of.chunk, chunks=len(listed), tail=0, listed=listed, sweeps=None
+        )
+        if of.sweeps is not None and len(listed):
+            sweeps = of.sweeps.recut(-(-self._place // of.chunk), np.diff(self._pass.borders))
+            self._pass = replace(self._pass, sweeps=sweeps)
         self._place = 0
 
     def _take_up_again(self, layout: WindowLayout) -> bool:

@@ -14,8 +14,16 @@ import numpy as np
 from lm_datamodules.errors import ConfigError
 from lm_datamodules.ragged import Ints, running_total
 from lm_datamodules.sampling.packing import PackedRows, PackingTable, best_fit
-from lm_datamodules.sampling.passes import ChooseChunk, CorpusCursor, DrawKey, PassSlice, WindowLayout
+from lm_datamodules.sampling.passes import (
+    ChooseChunk,
+    CorpusCursor,
+    DrawKey,
+    PassSlice,
+    WindowLayout,
+    one_length,
+)
 from lm_datamodules.sampling.permutation import shuffle_key
+from lm_datamodules.sampling.sweeps import Outlook, Sweeps
 
 # Packing takes about 80 bytes for each at its peak.
 MOST_REPACKED_SPANS = 2**25
@@ -37,8 +45,17 @@ class _OpenPass:
     _repacked: dict[int, "_OpenPass"] = field(default_factory=dict, init=False)
 
     def after(self, slices: list[PassSlice]) -> "_OpenPass":
-        read = self.read + sum(piece.rows for piece in slices)
-        return replace(self, first=self.first or slices[0], read=read) if slices else self
+        if not slices:
+            return self
+        first = replace(self.first or slices[0], of=slices[-1].of)  # Its sweeps reach furthest.
+        return replace(self, first=first, read=self.read + sum(piece.rows for piece in slices))
+
+    def sweeps_in(self, repacked: "_OpenPass") -> Sweeps | None:
+        """Those that go on from its own in the rows that it was repacked into."""
+        assert isinstance(repacked.rows, PackedRows)
+        if self.first is None or self.first.of.sweeps is None:
+            return None
+        return self.first.of.sweeps.recut(self.read, np.diff([0, *repacked.rows.bins, len(repacked.rows)]))
 
     def repacked(self, layout: WindowLayout, seq_len: int) -> "_OpenPass":
         """What it hasn't read, as rows of another length."""
@@ -79,24 +96,39 @@ class PackedCursor:
         return made
 
     def draw(
-        self, key: DrawKey, layout: WindowLayout, rows: int, choose: ChooseChunk, planned: int
+        self,
+        key: DrawKey,
+        layout: WindowLayout,
+        rows: int,
+        choose: ChooseChunk,
+        planned: int,
+        outlook: Outlook | None,
     ) -> list[PassSlice]:
         """The next `rows` rows. A packed row is never cut from a chunk, so none has to be planned for."""
         if rows and self._open is not None and self._open.seq_len != key.seq_len:
-            self._open = self._open.repacked(layout, key.seq_len)
+            repacked = self._open.repacked(layout, key.seq_len)
+            sweeps = self._open.sweeps_in(repacked)
+            self._open = repacked
             self._tables.end_pass()
-            self._rest = CorpusCursor(shuffle_key(self._seed, self._tables.finished, len(self._open.rows)))
-        slices = self._draw_repacked(key, layout, rows) if rows and self._rest is not None else []
-        if rows := rows - sum(piece.rows for piece in slices):
-            slices += self._draw_from_table(key, layout, rows)
+            self._rest = CorpusCursor(
+                shuffle_key(self._seed, self._tables.finished, len(repacked.rows)), sweeps
+            )
+        slices = self._draw_repacked(key, layout, rows, outlook) if rows and self._rest is not None else []
+        done = sum(piece.rows for piece in slices)
+        if done < rows:
+            slices += self._draw_from_table(key, layout, rows - done, outlook and outlook.after(done))
         return slices
 
-    def _draw_repacked(self, key: DrawKey, layout: WindowLayout, rows: int) -> list[PassSlice]:
+    def _draw_repacked(
+        self, key: DrawKey, layout: WindowLayout, rows: int, outlook: Outlook | None
+    ) -> list[PassSlice]:
         assert self._open is not None and self._rest is not None
         repacked = self._open.rows
         assert isinstance(repacked, PackedRows)
         own = replace(layout, windows=len(repacked), size=len(repacked), bins=repacked.bins)
-        slices = self._rest.draw(key, own, min(rows, len(repacked) - self._open.read), _one_length)
+        slices = self._rest.draw(
+            key, own, min(rows, len(repacked) - self._open.read), one_length, outlook=outlook
+        )
         self._open = self._open.after(slices)
         left = len(repacked) - self._open.read
         self.passes = self._tables.finished - Fraction(min(left, layout.windows), layout.windows)
@@ -105,10 +137,12 @@ class PackedCursor:
         number = self._tables.finished - 1
         return [replace(piece, serial=number, repacked=repacked, offset=layout.windows) for piece in slices]
 
-    def _draw_from_table(self, key: DrawKey, layout: WindowLayout, rows: int) -> list[PassSlice]:
+    def _draw_from_table(
+        self, key: DrawKey, layout: WindowLayout, rows: int, outlook: Outlook | None
+    ) -> list[PassSlice]:
         assert layout.table is not None
         finished = self._tables.finished
-        slices = self._tables.draw(key, layout, rows, _one_length)
+        slices = self._tables.draw(key, layout, rows, one_length, outlook=outlook)
         if self._open is None or self._tables.finished > finished:
             self._open = _OpenPass(key.seq_len, layout.table)
         self._open = self._open.after([piece for piece in slices if piece.serial == self._tables.finished])
@@ -116,10 +150,6 @@ class PackedCursor:
             self._open = None
         self.passes = self._tables.passes
         return slices
-
-
-def _one_length(rows: int) -> None:
-    """A pass over packed rows shuffles single rows."""
 
 
 def _documents(layout: WindowLayout) -> tuple[Ints, Ints]:

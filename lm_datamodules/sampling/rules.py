@@ -12,8 +12,11 @@ class SamplingRules:
         one_packed_position: That also holds for packed rows of different lengths.
         carry_remainders: A stage with a source and fixed shares carries fractions of a row over too, and
             doesn't round each epoch by itself.
+        even_bins: A run that reads part of a pass over an ordered corpus takes the same share of every bin,
+            and not the first bins.
     """
 
     one_position: bool = True
     one_packed_position: bool = True
     carry_remainders: bool = True
+    even_bins: bool = True

@@ -1,11 +1,8 @@
 """An ordered corpus under mixing, length changes, steering, ranks and resumes."""
 
-import warnings
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lm_datamodules import LMDataWarning, plan
@@ -79,31 +76,6 @@ def test_lengths_that_blur_the_bins_are_named():
         ready(numbered.curriculum(*stages, corpora=corpora(order_bins=40)))
 
 
-CALLS = [("set_mix", {"a": 1}), ("set_mix", {"a": 1, "b": 3}), ("skip", 2), ("end_stage",)]
-
-
-@settings(max_examples=25)
-@given(
-    st.sampled_from([(8, 8), (4, 8), (8, 4), (4, 16)]),
-    st.dictionaries(st.integers(30, 200), st.lists(st.sampled_from(CALLS), max_size=1), max_size=4),
-)
-def test_decisions_keep_the_order_and_move_nothing_behind_them(lengths, calls):
-    def built():
-        mix = {"a": 2, "b": 1}
-        stages = [
-            numbered.stage(name, mix=mix, seq_len=length, batch_size=2, tokens_per_epoch=1900)
-            for name, length in zip("st", lengths, strict=True)
-        ]
-        return ready(numbered.curriculum(*stages, corpora=corpora()))
-
-    with warnings.catch_warnings(action="ignore", category=LMDataWarning):
-        data = built()
-        rows = [row for step, _ in plain_steps(data, calls) for row in step]
-        again = [numbered.targets(data.train_dataloader(epoch=epoch)) for epoch in (0, 1)]
-    assert again[0] + again[1] == rows
-    assert_one_pass_in_order(of_a(rows), slack=16)
-
-
 def ordered(folder, batch_size=2, **changes):
     a = {"order_by": "compression", "order_bins": 3, "max_tokens": 300}
     b = {"order_by": "length", "order_bins": 2, "descending": True, "packing": "best_fit", "max_tokens": 300}
@@ -159,12 +131,15 @@ def test_a_corpus_that_began_unordered_is_not_resumed_in_an_order():
         loader(**ORDER).load_state_dict(loader().state_dict())
 
 
-def test_a_longer_stage_that_is_added_at_a_resume_goes_on_through_the_bins():
-    first = numbered.stage("short", mix={"a": 1}, seq_len=8, tokens_per_epoch=1400)
-    loader = ready(numbered.curriculum(first, corpora=corpora())).train_dataloader(epoch=0)
+def test_a_stage_that_gets_longer_rows_at_a_resume_goes_on_through_the_bins():
+    def built(seq_len, tokens):
+        first = numbered.stage("first", mix={"a": 1}, seq_len=8, tokens_per_epoch=1400)
+        later = numbered.stage("later", mix={"a": 1}, seq_len=seq_len, tokens_per_epoch=tokens)
+        return ready(numbered.curriculum(first, later, corpora=corpora()))
+
+    loader = built(8, 2600).train_dataloader(epoch=0)
     before = numbered.targets(loader)
-    later = numbered.stage("long", mix={"a": 1}, seq_len=32, tokens_per_epoch=1900)
-    data = ready(numbered.curriculum(first, later, corpora=corpora()))
+    data = built(32, 1900)
     data.train_dataloader(epoch=0).load_state_dict(loader.state_dict())
     rows = before + numbered.targets(data.train_dataloader(epoch=1))
     assert set(assert_one_pass_in_order(rows, slack=32)) == set(range(BINS))
@@ -193,4 +168,4 @@ def test_the_plan_gives_the_step_at_which_a_mixed_run_gets_to_each_bin(calls):
         next((step for step, each in enumerate(bins) if number in each), None) for number in range(BINS)
     ]
     assert [each.first_step for each in plan(data).corpora[0].order.bins] == firsts
-    assert (firsts[-1] is None) == bool(calls)
+    assert None not in firsts

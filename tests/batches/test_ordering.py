@@ -4,7 +4,6 @@ import csv
 import json
 import random
 import zlib
-from collections import Counter
 from itertools import pairwise
 
 import numpy as np
@@ -305,12 +304,13 @@ def test_plan_and_inspect_show_the_bins_that_training_gets(source, settings):
         for passage in (passage for row in found for passage in row.passages):
             assert passage.score == RECORDS[passage.line - 1]["level"]
             assert f"line {passage.line}, score {passage.score:g}" in str(shown)
-    assert Counter(each.first_step for each in plan(data, max_steps=2).corpora[0].order.bins) == {
-        0: 1,
-        None: 3,
-    }
 
 
-def test_a_run_that_never_gets_to_the_later_bins_says_so(source):
-    with pytest.warns(LMDataWarning, match=r"reads 3\d% of a pass over it, .* no further than bin 4 of 10"):
-        stage(source=source, order_by="length", tokens_per_epoch=6000, epochs=1)
+def test_the_plan_shows_the_bins_that_a_curriculum_which_the_trainer_stops_early_misses(source):
+    data = stage(source=source, order_by="column:level", order_bins=LEVELS, seq_len=64, epochs=1)
+    assert [each.first_step for each in plan(data, max_steps=2).corpora[0].order.bins] == [
+        0,
+        None,
+        None,
+        None,
+    ]

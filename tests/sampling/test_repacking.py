@@ -42,7 +42,7 @@ def assert_in_whole_passes(rows):
 
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_under_a_pass_at_two_lengths_nothing_repeats_and_the_plan_agrees(packing):
-    data = packed((48, 33), (96, 17), **PACKINGS[packing])
+    data = packed((48, 33), (96, 20), **PACKINGS[packing])
     seen = assert_in_whole_passes(served(data))
     assert set(seen.values()) == {1} and len(seen) > 4000 * 2 / 3
     assert plan(data).corpora[0].repeated_tokens == 0

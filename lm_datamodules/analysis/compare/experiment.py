@@ -222,16 +222,13 @@ class Experiment:
             yield Contrast.of(name, reference, MEAN, [(mine, theirs) for mine, theirs in means])
 
     def _order_notes(self) -> Iterator[str]:
-        opened = self._base.run.corpora
-        for name, tokens in self._base.served.by_corpus.items() if self.controls else ():
-            passes = tokens / opened.splits[name]["train"].stream.tokens
-            if (
-                getattr(opened.settings[name], "order_by", None)
-                and abs(passes - max(1, round(passes))) > 0.05
-            ):
+        run = self._base.run
+        is_cut_short = run.last_step != run.total_steps or run.settings.limit_train_batches != 1.0
+        for name in self._base.served.by_corpus if self.controls and is_cut_short else ():
+            if name in run.corpora.order_tables:
                 yield (
-                    f"'{name}' is read for {passes:.2f} passes, so each order also trains on other "
-                    "documents. To compare the order alone, train on whole passes."
+                    f"The Trainer's limits cut the curriculum short, so '{name}' may not get to its last "
+                    "bins. To compare the order alone, set the stages' `tokens_per_epoch` instead."
                 )
 
     def _padding_notes(self) -> Iterator[str]:

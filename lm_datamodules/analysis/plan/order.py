@@ -26,15 +26,16 @@ def planned_order(run: RunPlan, name: str) -> PlannedOrder | None:
         PlannedBin(*each, first_step=step if step < stop else None)
         for each, step in zip(table.bins, steps.tolist(), strict=True)
     ]
-    return PlannedOrder(str(corpus.order_by), corpus.descending, bins)
+    return PlannedOrder(corpus.ordering["order_by"], corpus.descending, bins)
 
 
 def _epochs_to_search(run: RunPlan, name: str) -> Iterable[int]:
     schedule = run.schedule
     if not schedule.endless:
         return [epoch.index for epoch in schedule if any(d.layout.corpus == name for d in epoch.draws)]
-    # An endless stage has one slice. A bin that starts in an epoch's dropped rows is served in the next.
-    starts = run.order[0].reads[0].slices[0].bin_starts * schedule[0].seq_len
+    # A bin that starts in an epoch's dropped rows is served in the next.
+    (first_pass,) = run.order.endless_slices(0, schedule[0].draws[0].layout.windows)
+    starts = first_pass.bin_starts[1] * schedule[0].seq_len
     afters = [
         bisect_right(range(run.most_epochs), start, key=lambda index: schedule.shape(index).tokens_before)
         for start in starts.tolist()
@@ -50,12 +51,12 @@ def _first_steps(run: RunPlan, epoch: Epoch, name: str, count: int) -> Ints:
         before = 0
         for piece in read.slices:
             if piece.layout.corpus == name and piece.serial == 0 and piece.listed is None:
-                ranks = before + np.append(piece.bin_starts, piece.of.rows(piece.layout) - piece.first).clip(
-                    0, piece.rows
-                )
+                bins, starts = piece.bin_starts
+                pass_end = piece.of.rows(piece.layout) - piece.first
+                ranks = before + np.append(starts, pass_end).clip(0, piece.rows)
                 rows = _served_before(epoch, read.numbers, ranks).clip(max=batching.row_at(batching.stop))
                 firsts = run.steps_before(epoch.index) + rows[:-1] // batching.step_rows
-                steps = np.where(rows[:-1] < rows[1:], np.minimum(steps, firsts), steps)
+                np.minimum.at(steps, bins, np.where(rows[:-1] < rows[1:], firsts, _NEVER))
             before += piece.rows
     return steps
 
