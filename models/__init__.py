@@ -5,5 +5,6 @@ from .export import export_model
 from .gpt import GPT
 from .module import GPTModule
 from .schedule import LearningRateSchedule
+from .scorer import LossScorer
 
-__all__ = ["GPT", "CausalLMModule", "GPTModule", "LearningRateSchedule", "export_model"]
+__all__ = ["GPT", "CausalLMModule", "GPTModule", "LearningRateSchedule", "LossScorer", "export_model"]

@@ -10,7 +10,7 @@ from torch import Tensor
 from lm_datamodules.errors import ConfigError, TokenizerError, import_extra
 from lm_datamodules.files.names import redact
 from lm_datamodules.learning_rate.settings import ScheduleName, ScheduleUnit, StageSchedules
-from lm_datamodules.tokenization import load_tokenizer
+from lm_datamodules.tokenization import Tokenizer, load_tokenizer
 
 from .base import LanguageModule
 
@@ -85,7 +85,7 @@ class CausalLMModule(LanguageModule):
         if stage == "predict":
             return
         if self.hparams["pretrained"]:
-            self._check_own_tokenizer()
+            check_own_tokenizer(self.hparams["model"], self._data.tokenizer)
         super().setup(stage)
         self._check_rows_fit()
         if any(each.position_ids for each in self._data.stage_settings()):
@@ -126,19 +126,6 @@ class CausalLMModule(LanguageModule):
         self.configure_model()
         return int(self.model.config.get_text_config().vocab_size)
 
-    def _check_own_tokenizer(self) -> None:
-        """By what they do, so that added tokens or another chat template are no obstacle."""
-        name, used = self.hparams["model"], self._data.tokenizer
-        try:
-            own = load_tokenizer(name)
-        except TokenizerError:  # A model may come without one.
-            return
-        if own.encode_batch([_PROBE])[0].tolist() != used.encode_batch([_PROBE])[0].tolist():
-            raise ConfigError(
-                f"The model {name} was trained with its own tokenizer, and the data's "
-                f"({used.name or 'a loaded object'}) gives other ids. Set the data's `tokenizer` to {name}."
-            )
-
     def _check_rows_fit(self) -> None:
         """Rotary positions go on past the config's limit. A table of learned ones ends there."""
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
@@ -177,3 +164,20 @@ class CausalLMModule(LanguageModule):
         finally:
             self.model.train(was_training)
         return logits
+
+
+def own_tokenizer(name: str) -> Tokenizer | None:
+    try:
+        return load_tokenizer(name)
+    except TokenizerError:  # A model may come without one.
+        return None
+
+
+def check_own_tokenizer(name: str, used: Tokenizer) -> None:
+    """By what they do, so that added tokens or another chat template are no obstacle."""
+    own = own_tokenizer(name)
+    if own is not None and own.encode_batch([_PROBE])[0].tolist() != used.encode_batch([_PROBE])[0].tolist():
+        raise ConfigError(
+            f"The model {name} was trained with its own tokenizer, and the data's "
+            f"({used.name or 'a loaded object'}) gives other ids. Set the data's `tokenizer` to {name}."
+        )

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_datamodules.files.writing import TEMPORARY_SUFFIX
 from lm_datamodules.ragged import Floats, Ints
 from lm_datamodules.sampling.bins import Scored
 from lm_datamodules.scorer import Scorer, order_name
 from lm_datamodules.store.build import progress_bar
 from lm_datamodules.store.folders import Cache
-from lm_datamodules.store.row_file import Table
+from lm_datamodules.store.row_file import Table, read_table
+from lm_datamodules.store.scoring import complete_journal, journal_pairs, open_journal
 from lm_datamodules.store.split import Split
 
 _BLOCK_DOCUMENTS = 2**17
@@ -32,10 +34,17 @@ class Scores(Table):
     def __init__(self, split: Split, order_by: str | Scorer, cache: Cache) -> None:
         # The text that is compressed depends on the tokenizer, which ready-made tokens don't name.
         super().__init__(split.table_path(cache, "scores", order_name(order_by), split.tokenizer.fingerprint))
-        self._order_by = order_name(order_by)
+        self._order_by = order_by
 
     def build(self, split: Split, read_column: ReadColumn, label: str) -> None:
-        self._write(self._groups(split, read_column, label))
+        journal_path = self.path.with_name(self.path.name + TEMPORARY_SUFFIX)
+        if isinstance(self._order_by, str):
+            self._write(_groups(split, self._order_by, read_column, label))
+        elif read_table(self.path) is None:
+            with open_journal(journal_path) as journal:
+                complete_journal(journal, split, self._order_by, label)
+                self._write((pairs, np.empty(0, np.int64)) for pairs in journal_pairs(journal, split))
+            journal_path.unlink(missing_ok=True)
 
     def blocks(self) -> Iterator[Scored]:
         """The documents that have tokens and a score."""
@@ -62,19 +71,20 @@ class Scores(Table):
         stops, bits = self._open()[0].T
         return float(bits.view("<f8")[stops.searchsorted(position, "right")])
 
-    def _groups(self, split: Split, read_column: ReadColumn, label: str) -> Iterator[tuple[Ints, Ints]]:
-        kind, _, column = self._order_by.partition(":")
-        values = iter(read_column(column) if column else ())
-        with progress_bar(f"Scoring {label}", split.stream.tokens) as bar:
-            for bounds in split.document_bounds():
-                if kind == "length":
-                    scores: Floats = np.diff(bounds).astype("<f8")
-                elif kind == "compression":
-                    scores = np.fromiter(_compressions(split, bounds), "<f8")
-                else:
-                    scores = np.fromiter(islice(values, len(bounds) - 1), "<f8", len(bounds) - 1)
-                yield np.column_stack([bounds[1:], scores.view("<i8")]), np.empty(0, np.int64)
-                bar.update(int(bounds[-1] - bounds[0]))
+
+def _groups(split: Split, order_by: str, read_column: ReadColumn, label: str) -> Iterator[tuple[Ints, Ints]]:
+    kind, _, column = order_by.partition(":")
+    values = iter(read_column(column) if column else ())
+    with progress_bar(f"Scoring {label}", split.stream.tokens) as bar:
+        for bounds in split.document_bounds():
+            if kind == "length":
+                scores: Floats = np.diff(bounds).astype("<f8")
+            elif kind == "compression":
+                scores = np.fromiter(_compressions(split, bounds), "<f8")
+            else:
+                scores = np.fromiter(islice(values, len(bounds) - 1), "<f8", len(bounds) - 1)
+            yield np.column_stack([bounds[1:], scores.view("<i8")]), np.empty(0, np.int64)
+            bar.update(int(bounds[-1] - bounds[0]))
 
 
 def _compressions(split: Split, bounds: Ints) -> Iterator[float]:

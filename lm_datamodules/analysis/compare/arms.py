@@ -21,6 +21,7 @@ from lm_datamodules.config.run import run_parser, run_settings
 from lm_datamodules.errors import ConfigError, prefixing
 from lm_datamodules.files.memo import digest
 from lm_datamodules.files.names import redact
+from lm_datamodules.scorer import Scorer, order_name
 
 _SECTIONS = ("seed_everything", "trainer", "model", "data")
 _HIDDEN_OPTIONS = ("weights_only", "init_from", "checkpoint_minutes", "stage_checkpoints")
@@ -74,11 +75,15 @@ class Arm:
 
     @cached_property
     def contents(self) -> dict[str, str]:
-        """A hash of each corpus's tokens, which may change under a config that doesn't."""
-        return {
-            name: digest([splits[split].identity for split in ("train", "val") if split in splits])
-            for name, splits in self.run.corpora.splits.items()
-        }
+        """A hash of each corpus's tokens and scorer, which may change under a config that doesn't."""
+        opened = self.run.corpora
+        hashes = {}
+        for name, splits in opened.splits.items():
+            parts: list[object] = [splits[split].identity for split in ("train", "val") if split in splits]
+            if isinstance(scorer := opened.settings[name].order_by, Scorer):
+                parts.append(order_name(scorer))
+            hashes[name] = digest(parts)
+        return hashes
 
     @cached_property
     def samples(self) -> dict[str, tuple[str, int]]:

@@ -93,7 +93,7 @@ class TrialFolder:
         file = self.path / _CONTENTS_FILE
         before = json.loads(file.read_text()) if file.exists() else {}
         changed = (name for name, now in self.arm.contents.items() if before.get(name, now) != now)
-        return next((f"other text or tokens in '{name}'" for name in changed), None)
+        return next((f"other text or tokens in '{name}', or another scorer" for name in changed), None)
 
     def _config(self) -> dict[str, Any]:
         config = deepcopy(self.arm.config)
