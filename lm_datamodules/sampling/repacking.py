@@ -6,7 +6,6 @@ the new length, in memory. The pass ends with those rows, and the next one reads
 
 from copy import copy
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from itertools import pairwise
 
 import numpy as np
@@ -87,7 +86,6 @@ class PackedCursor:
         self._tables = CorpusCursor(seed)  # Through passes over whole tables.
         self._rest: CorpusCursor | None = None  # Through repacked rows, while there are some.
         self._open: _OpenPass | None = None
-        self.passes = Fraction(0)
 
     def copy(self) -> "PackedCursor":
         made = copy(self)
@@ -131,7 +129,6 @@ class PackedCursor:
         )
         self._open = self._open.after(slices)
         left = len(repacked) - self._open.read
-        self.passes = self._tables.finished - Fraction(min(left, layout.windows), layout.windows)
         if not left:
             self._open = self._rest = None
         number = self._tables.finished - 1
@@ -148,7 +145,6 @@ class PackedCursor:
         self._open = self._open.after([piece for piece in slices if piece.serial == self._tables.finished])
         if not self._open.read:
             self._open = None
-        self.passes = self._tables.passes
         return slices
 
 
