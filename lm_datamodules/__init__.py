@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from lm_datamodules.datamodules.stage import StageDataModule
     from lm_datamodules.errors import LMDataError, LMDataWarning
     from lm_datamodules.metrics import CurriculumMetrics
+    from lm_datamodules.scorer import Scorer
     from lm_datamodules.sources import DatasetSource, FileSource, IterableSource, PythonDocsSource, Source
     from lm_datamodules.sources.hub import HubSource
     from lm_datamodules.sources.tokens import RandomTokenSource, TokenArraySource, TokenFileSource
@@ -42,6 +43,7 @@ __all__ = [
     "OpenWebTextDataModule",
     "PythonDocsSource",
     "RandomTokenSource",
+    "Scorer",
     "ShakespeareDataModule",
     "SimpleWikiDataModule",
     "Source",
@@ -58,7 +60,7 @@ __all__ = [
 
 # Searched in this order, lightest first.
 _MODULES = (
-    *("errors", "sources", "sources.tokens", "sources.hub", "analysis.report"),
+    *("errors", "scorer", "sources", "sources.tokens", "sources.hub", "analysis.report"),
     *("datamodules.corpus", "datamodules.stage", "datamodules.curriculum", "metrics", "datamodules.presets"),
     *("analysis.plan.build", "analysis.inspect.build"),
     "analysis.compare.experiment",

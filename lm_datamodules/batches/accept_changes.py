@@ -100,7 +100,7 @@ def accept(
     reason = f"`accept_changes`: {changes}"
     decision = Decision("accept_changes", stage.name, at.epoch, at.row, before=before, reason=reason, **about)
     plan = then.of(corpora, then.settings, (*log, decision), then.order.record(at.epoch + 1))
-    plan = plan.noting(decision, replace(then, decisions=log), at)
+    plan = plan.looking_ahead(at).noting(decision, replace(then, decisions=log), at)
 
     resized = plan.schedule.shape(at.epoch)
     if goes_on and at.row < resized.rows:

@@ -80,6 +80,9 @@ def identity_of(plan: RunPlan, epochs_begun: int | None = None) -> Identity:
             "tokenizer": corpora.tokenizer.name or "a loaded object",
             "sources": {name: ascii(corpora.splits[name]["train"].description)[1:-1] for name in drawn},
             "corpora": [name for name in drawn if name not in plan.stages],
+            "tables": {
+                name: ascii(str(table.path.parent))[1:-1] for name, table in corpora.order_tables.items()
+            },
         },
     }
     plain: Identity = orjson.loads(orjson.dumps(identity, option=orjson.OPT_SERIALIZE_NUMPY))
@@ -131,6 +134,12 @@ def describe_changes(before: Identity, now: Identity) -> list[str]:
             if path.startswith("rows."):
                 recounted.append(
                     f"{where}, `max_passes` changes the rows of '{path[5:]}' from {old} to {new}"
+                )
+            elif path == "order_table":
+                changes.append(
+                    f"{where}, {what} was {old!r} and is {new!r} (a model's or zlib's scores can differ "
+                    "slightly from one machine to another: use the same cache, or copy the other one's "
+                    f".rows files into {now['about']['tables'][name]})"
                 )
             elif path.endswith("source.data"):
                 sources = before["about"]["sources"][name], now["about"]["sources"][name]

@@ -66,13 +66,30 @@ class RunPlan:
         order = Order(schedule, corpora.shared.seed, _row_lengths(corpora, schedule), record)
         steps = _count_steps(corpora, schedule, settings)
         pace = reduce(Pace.after, decisions, Pace())
-        return cls(corpora, settings, stages, repeats, tuple(decisions), schedule, order, steps, pace)
+        plan = cls(corpora, settings, stages, repeats, tuple(decisions), schedule, order, steps, pace)
+        if schedule.endless and record.begun:  # Only its position can tell how much of it has begun.
+            return plan
+        return plan.looking_ahead(RunPlace(record.begun, 0, False))
 
     def with_settings(self, settings: RunSettings) -> "RunPlan":
-        """The same rows, in the steps of another Trainer."""
-        return replace(
-            self, settings=settings, epoch_steps=_count_steps(self.corpora, self.schedule, settings)
-        )
+        """The same rows, in the steps of another Trainer. A run that had no end takes that Trainer's."""
+        steps = _count_steps(self.corpora, self.schedule, settings)
+        plan = replace(self, settings=settings, epoch_steps=steps)
+        if self.total_steps is None and plan.total_steps is not None and not self.decisions:
+            return plan.looking_ahead(RunPlace(0, 0, False))
+        return plan
+
+    def looking_ahead(self, place: RunPlace) -> "RunPlan":
+        """With what the run reads of each ordered corpus after `place` shared out among its bins."""
+        if not self.corpora.order_tables:
+            return self
+        stop = None
+        if self.schedule.endless and self.last_step is not None:
+            epoch = self.schedule.shape(self.epoch_of(self.last_step))
+            batching = self.batching(epoch.index)
+            batches = (self.last_step - self.steps_before(epoch.index)) * batching.accumulation
+            stop = epoch.tokens_at(batching.row_at(batches)) // epoch.seq_len
+        return replace(self, order=self.order.looking_ahead(place.epoch, place.row, stop))
 
     def apply(self, decision: Decision, place: RunPlace) -> "RunPlan":
         """The plan after a decision that is made at `place`. No row before that moves."""
@@ -84,7 +101,7 @@ class RunPlan:
         after = replace(
             self, schedule=schedule, order=order, epoch_steps=self._steps_after(decision, schedule)
         )
-        return after.noting(decision, self, place)
+        return after.looking_ahead(place).noting(decision, self, place)
 
     def noting(self, decision: Decision, before: "RunPlan", place: RunPlace) -> "RunPlan":
         """With a decision that it already follows added to `before`'s log, and how that has moved the end."""

@@ -41,6 +41,8 @@ def resumed(
     then = RunPlan.of(corpora, plan.settings, read_log(saved["decisions"]), record, stages, repeats)
     check_resumable(saved, identity_of(then))
     if before is None:
+        if then.schedule.endless:  # The Trainer may now stop it elsewhere.
+            then = then.looking_ahead(then.latest(place))
         return then, place, None
     plan, place = accept_changes.accept(then, place, before, accept_changes.adjustable(now, name), **about)
     return plan, place, plan.decisions[-1]

@@ -75,11 +75,14 @@ def _upgraded_identity(identity: dict[str, Any]) -> dict[str, Any]:
         stages[name] = as_trained | as_drawn | stage
         if "rows" in stage:
             stages[name]["rows"] = {corpus: rows for corpus, rows in stage["rows"].items() if rows}
-    order = {"version": 1, "begun": 0, "chunks": [], "open_ended": []} | identity.get("order", {})
+    order = {"version": 1, "begun": 0, "chunks": [], "open_ended": [], "forecasts": []} | identity.get(
+        "order", {}
+    )
     rules = {
         "one_position": order.pop("version") > 1,
         "one_packed_position": False,
         "carry_remainders": False,
+        "even_bins": False,
     }
     begun = [digest(stage["train"]) for stage in stages.values() if "train" in stage]
     earlier = {
