@@ -62,7 +62,7 @@ class Autosave(Checkpoint):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         # Any other exception may have come in the middle of an update of the weights.
         if isinstance(exception, SIGTERMException) and self._save_last(trainer) and trainer.is_global_zero:
-            logger.info(
+            logger.warning(
                 "Stopped after step %s, and saved %s. Go on with --ckpt_path last.",
                 f"{trainer.global_step:,}",
                 redact(self._saver.last_model_path),

@@ -103,7 +103,9 @@ def test_two_nodes_match_one(tmp_path, alone, caches):
 @pytest.mark.parametrize("sigterm", [False, True], ids=["finished", "sigterm"])
 def test_no_gloo_thread_is_left_to_abort_the_exit(tmp_path, sigterm):
     settings = {"devices": 2, "strategy": "ddp", "watch_threads": True, "sigterm": sigterm}
-    output = run_python(*torchrun(free_port(), "--nproc-per-node=2"), *JOB, tmp_path, json.dumps(settings))
+    command = *torchrun(free_port(), "--nproc-per-node=2"), *JOB, tmp_path, json.dumps(settings)
+    output = run_python(*command, succeeds=not sigterm)
+    assert "SIGABRT" not in output
     assert output.count("gloo threads in a user's exit handler: True") == 2, output
     assert output.count("gloo threads at exit: False") == 2, output
     assert (tmp_path / "rank0.json").exists() != sigterm
@@ -235,7 +237,8 @@ class TestCommandLine:
             while not list(tmp_path.rglob("curriculum.json")) and job.poll() is None:
                 time.sleep(0.01)
             os.killpg(job.pid, signal.SIGTERM)  # As a scheduler does: every rank, each at its own moment.
-            finish(job)
+            finish(job, succeeds=False)
+        assert job.returncode == 143
         assert 0 < last()["global_step"] < 200
         run_python(*command, "--ckpt_path=last", cwd=tmp_path)
         assert all(
