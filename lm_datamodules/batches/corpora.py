@@ -73,7 +73,9 @@ class OpenCorpora:
             with naming(corpus.settings):
                 stored[name] = corpus.open()
             self.settings[name] = _with_packing(corpus.settings, stored[name])
-        self.cleaning = Cleaning(stored, self.settings, shared.decontaminate, saved.left_out, cache)
+        self.cleaning = Cleaning(
+            stored, self.settings, shared.decontaminate, saved.left_out, saved.keeps_all, cache
+        )
         self.splits = self.cleaning.after
         for name, settings in self.settings.items():
             if settings.order_by:

@@ -24,6 +24,7 @@ from lm_datamodules.files.memo import digest
 #   outdated   The keys of the stores in use that an earlier release read wrongly.
 #   defaults   The format of the release whose defaults the run began with.
 #   left_out   The held-out text that each training text in `stages` leaves out.
+#   keeps_all  Whether no later corpus leaves any out either.
 #   unscored   For each validation set that leaves out trained text, a hash of which.
 #   about      Descriptions for messages.
 Identity = dict[str, Any]
@@ -75,6 +76,7 @@ def identity_of(plan: RunPlan, epochs_begun: int | None = None) -> Identity:
         "outdated": corpora.outdated,
         "defaults": corpora.saved.defaults,
         "left_out": {key: corpora.cleaning.records[key] for key in map(corpora.cleaning.text_key, drawn)},
+        "keeps_all": corpora.saved.keeps_all,
         "unscored": unscored(corpora),
         "about": {
             "tokenizer": corpora.tokenizer.name or "a loaded object",

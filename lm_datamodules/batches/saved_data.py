@@ -19,18 +19,21 @@ class SavedData:
         stores: The keys of the stores that it needs as an earlier release filled them.
         defaults: The format of the release whose defaults it began with.
         left_out: What each corpus that has begun leaves out.
+        keeps_all: Whether the corpora that haven't begun keep their held-out text too.
         rules: How its rows are chosen.
     """
 
     stores: frozenset[str] = frozenset()
     defaults: int = LATEST_FORMAT
     left_out: Mapping[str, Record] = field(default_factory=dict)
+    keeps_all: bool = False
     rules: SamplingRules = field(default_factory=SamplingRules)
 
     @classmethod
     def of(cls, identity: Mapping[str, Any]) -> "SavedData":
         rules = SamplingRules(**identity["order"]["rules"])
-        return cls(frozenset(identity["outdated"]), identity["defaults"], identity["left_out"], rules)
+        stores = frozenset(identity["outdated"])
+        return cls(stores, identity["defaults"], identity["left_out"], identity["keeps_all"], rules)
 
     def apply_to(self, corpus: CorpusSources) -> None:
         corpus.checkpoint_stores = self.stores

@@ -28,7 +28,7 @@ Record = dict[str, Any]
 
 
 class Cleaning:
-    """`begun` holds a saved run's records, by `text_key`.
+    """`begun` holds a saved run's records, by `text_key`. With `keeps_all`, every corpus counts as begun.
 
     Attributes:
         before: The splits after `dedup`. All spans here count in those.
@@ -45,10 +45,12 @@ class Cleaning:
         settings: Mapping[str, CorpusSettings],
         mode: Decontamination,
         begun: Mapping[str, Record],
+        keeps_all: bool,
         cache: Cache,
     ) -> None:
         self._settings = settings
         self._mode = mode
+        self._keeps_all = keeps_all
         self._cache = cache
         self.before = {name: dict(own) for name, own in splits.items()}
         self.after = {name: dict(own) for name, own in splits.items()}
@@ -90,7 +92,7 @@ class Cleaning:
             count = f"{len(spans):,}" if of in self.after[name] else "all"
             yield (
                 f"{self._settings[name].label}: {count} of its {SPLIT_NOUNS[of]} documents are left out of "
-                "the scores, since they are in text that the run has begun to train on. To score them all "
+                "the scores, since they are in training text that a resumed run must keep. To score them all "
                 "the same, set `decontaminate` to false."
             )
 
@@ -98,16 +100,17 @@ class Cleaning:
         text = self.before[name]["train"]
         record = begun.get(self.text_key(name))
         table = self._leaks(text)
-        if record is None and self._mode:
+        if record is None and self._mode and not self._keeps_all:
             spans = {reason: _encode(spans) for reason, spans in table.find(name)[0].items()}
             record = {"spans": spans, "answer": table.key}
         record = self.records[self.text_key(name)] = record or {"spans": {}, "answer": None}
         self.left_out[name] = {reason: _decode(spans) for reason, spans in record["spans"].items()}
         kept = text.without(stacked(self.left_out[name].values()))
         if kept.stream.tokens < 2:
+            milder = "'exact'" if self._mode == "near" else "false"
             raise ConfigError(
                 f"all of its training text is also held out: {_counted(self.left_out[name])}. Give it other "
-                "text, or set `decontaminate` to false to train on what is scored."
+                f"text, or set `decontaminate` to {milder} to keep those."
             )
         if record["answer"] != table.key:
             in_training, in_sets = self._leaks(kept).find(name)

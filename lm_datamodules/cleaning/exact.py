@@ -1,12 +1,13 @@
-"""Find held-out documents in the training text by the hashes in the stores' indexes. No text is read.
+"""Find held-out documents in the training text by the hashes in the stores' indexes. No source is read.
 
 Training hashes stream past a shard at a time, so memory follows the held-out sets alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from lm_datamodules.ragged import Ints
@@ -50,7 +51,8 @@ def can_share(trained: Split, held_out: Split) -> bool:
 
 def equal_documents(trained: Split, sets: Sequence[Split]) -> list[Equal]:
     """For each set. Its documents that aren't in its sample count too."""
-    tables = [_HashSet(_hashes(held_out if can_share(trained, held_out) else None)) for held_out in sets]
+    forms = [_forms(held_out if can_share(trained, held_out) else None) for held_out in sets]
+    tables = [_HashSet(pairs[:, 0]) for pairs in forms]
     spans: list[list[Ints]] = [[] for _ in sets]
     shared = [[np.empty(0, np.uint64)] for _ in sets]
     for block in trained.indexed():
@@ -59,8 +61,8 @@ def equal_documents(trained: Split, sets: Sequence[Split]) -> list[Equal]:
             spans[number].append(block.spans(found))
             shared[number].append(block.hashes[found])
     return [
-        Equal(stacked(own), _spans_with(held_out, np.concatenate(hashes)))
-        for held_out, own, hashes in zip(sets, spans, shared, strict=True)
+        Equal(stacked(own), _spans_with(held_out, pairs[np.isin(pairs[:, 0], np.concatenate(hashes)), 1]))
+        for held_out, pairs, own, hashes in zip(sets, forms, spans, shared, strict=True)
     ]
 
 
@@ -75,12 +77,26 @@ def hashed_spans(trained: Split, sets: Sequence[Split]) -> Ints:
     return stacked(joined_spans(block.spans(block.sizes <= largest)) for block in trained.indexed())
 
 
-def _hashes(split: Split | None) -> Hashes:
+def _forms(split: Split | None) -> Hashes:
+    """Pairs: a hash that a copy may have, and the hash of the held-out document."""
     if split is None or split.store is None:
-        return np.empty(0, np.uint64)
+        return np.empty((0, 2), np.uint64)
     holdout = split.store.holdout
     whole_text = [holdout.lowest] if holdout.tail else []  # A tiny source's one text, of which this is part.
-    return np.concatenate([np.array(whole_text, np.uint64), *split.store.columns("hash")])
+    own = np.concatenate([np.array(whole_text, np.uint64), *split.store.columns("hash")])
+    others = np.fromiter(_with_other_endings(split), np.dtype((np.uint64, 2)))
+    return np.concatenate([np.column_stack([own, own]), others])
+
+
+def _with_other_endings(split: Split) -> Iterator[tuple[int, int]]:
+    """A text file's document ends with a newline, and the same text in a record mostly doesn't."""
+    special = set(split.tokenizer.special_tokens.values())
+    for block in split.indexed():
+        for start, stop, own in zip(*(column.tolist() for column in block[:3]), strict=True):
+            ids = split.stream.read(start, stop)
+            text = split.tokenizer.decode(ids[int(ids[0] in special) : len(ids) - (ids[-1] in special)])
+            for form in (text.rstrip(), text.rstrip() + "\n"):
+                yield xxhash.xxh3_64_intdigest(form.encode()), own
 
 
 def _spans_with(split: Split, hashes: Hashes) -> Ints:

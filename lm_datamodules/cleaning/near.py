@@ -1,7 +1,7 @@
 """Find held-out text that the training text quotes or nearly copies, by runs of 13 words.
 
 The held-out sets' runs are hashed and sorted. The training text then streams past them, from its tokens, so
-no source is read again. A held-out document has leaked if over half of its runs are found.
+no source is read again: once to count each run, and once more to find the text to leave out.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,25 +12,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_datamodules.cleaning.ngrams import RUN_WORDS, WordReader
-from lm_datamodules.ragged import Ints
+from lm_datamodules.ragged import Ints, running_total
 from lm_datamodules.store.build import progress_bar
 from lm_datamodules.store.split import Split
 from lm_datamodules.token_files.view import KeptSpans, cut_at_edges, joined_spans, kept_before, stacked
 
 # A bitmap of the held-out hashes' top bits spares most runs a binary search. It has 2**this bits for each.
 _FILTER_BITS = 4
-# A run in more of a set's documents than this is a stock phrase, such as a system prompt, and doesn't count.
-_MOST_DOCUMENTS = 10
+# A run in more of a set's documents than this, or more often in training, is a stock phrase such as a system
+# prompt, and doesn't count.
+_MOST_REPEATS = 10
 
 
 @dataclass
 class HeldOutRuns:
-    """A set's runs: the hash of each, and its first token. Document i has `firsts[i]` of them before it."""
+    """A set's runs: the hash of each, its first token and its first word.
+
+    Document i has `firsts[i]` of them before it.
+    """
 
     split: Split
     bounds: Ints
     hashes: NDArray[np.uint64]
     tokens: Ints
+    words: Ints
     firsts: Ints
 
     @classmethod
@@ -38,6 +43,7 @@ class HeldOutRuns:
         bounds = np.concatenate([[0], *(block[1:] for block in split.document_bounds())])
         hashes = []
         tokens = []
+        is_within = []
         for block in reader.runs(split.stream):
             starts = block.tokens(np.arange(len(block.hashes) and len(block.hashes) + RUN_WORDS - 1))
             documents = bounds.searchsorted(starts, "right")
@@ -45,17 +51,33 @@ class HeldOutRuns:
             within = documents[:count] == documents[RUN_WORDS - 1 :]
             hashes.append(block.hashes[within])
             tokens.append(starts[:count][within])
+            is_within.append(within)
         every = np.concatenate(hashes)
         starts = np.concatenate(tokens)
         own = ~_is_stock(every, starts.searchsorted(bounds))
-        return cls(split, bounds, every[own], starts[own], starts[own].searchsorted(bounds))
+        words = np.flatnonzero(np.concatenate(is_within))
+        return cls(split, bounds, every[own], starts[own], words[own], starts[own].searchsorted(bounds))
 
     def found_in_each(self, is_found: NDArray[np.bool_]) -> Ints:
         return np.diff(np.flatnonzero(is_found).searchsorted(self.firsts))
 
-    def leaked(self, is_found: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """For each document, from whether each run is found."""
-        return 2 * self.found_in_each(is_found) > np.diff(self.firsts)
+    def words_in_each(self, chosen: NDArray[np.bool_]) -> Ints:
+        """How many of each document's words the chosen runs cover."""
+        words = self.words[chosen]
+        added = np.minimum(np.diff(words, prepend=-RUN_WORDS), RUN_WORDS)
+        return np.diff(running_total(added)[np.flatnonzero(chosen).searchsorted(self.firsts)])
+
+    def copied_runs(self, counts: Ints) -> NDArray[np.bool_]:
+        """The runs that show a copy, from how often the training text has each.
+
+        A frequent one is a stock phrase, unless hardly a word of its document is missing. That document has
+        then been copied many times.
+        """
+        found = counts > 0
+        in_all = self.words_in_each(np.ones_like(found))
+        missing = in_all - self.words_in_each(found)
+        is_all_found = (missing < RUN_WORDS) & (10 * missing <= in_all)
+        return found & ((counts <= _MOST_REPEATS) | is_all_found.repeat(np.diff(self.firsts)))
 
 
 class Hits(NamedTuple):
@@ -104,11 +126,11 @@ class RunIndex:
 
 
 class NearCopies(NamedTuple):
-    """Spans of the training text, and those of each held-out set's documents that have leaked.
+    """Spans of the training text, and those of each held-out set's documents that have `leaked`.
 
     Attributes:
         documents: Those of which over half is held-out text.
-        passages: What the others hold of a leaked document.
+        passages: What the others hold of a leaked document: one of which over half is in the training text.
     """
 
     documents: Ints
@@ -120,23 +142,27 @@ def near_copies(trained: Split, splits: Sequence[Split], label: str) -> NearCopi
     reader = WordReader(trained.tokenizer)
     sets = [HeldOutRuns.read(split, reader) for split in splits]
     index = RunIndex(sets, reader)
-    is_found = np.zeros(len(index.hashes), np.bool_)
-    matched = []
+    counts = np.zeros(len(index.hashes), np.int64)
     for hits in index.search(trained, label):
-        is_found[hits.numbers] = True
-        matched.append(joined_spans(hits.spans))
+        np.add.at(counts, hits.numbers, 1)
 
-    has_leaked = np.zeros_like(is_found)
+    is_copied = np.zeros(len(counts), np.bool_)
+    has_leaked = np.zeros_like(is_copied)
     leaked = []
     for held_out in sets:
         numbers = index.numbers_of(held_out)
-        chosen = held_out.leaked(is_found[numbers])
-        has_leaked[numbers[chosen.repeat(np.diff(held_out.firsts))]] = True
+        copied = held_out.copied_runs(counts[numbers])
+        its_own = copied | (counts[numbers] == 0)
+        chosen = 2 * held_out.words_in_each(copied) > held_out.words_in_each(its_own)
+        is_copied[numbers[copied]] = True
+        has_leaked[numbers[copied & chosen.repeat(np.diff(held_out.firsts))]] = True
         leaked.append(np.column_stack([held_out.bounds[:-1], held_out.bounds[1:]])[chosen])
 
+    matched = []
     quoted = []
     margin = 0
-    for hits in index.search(trained, label) if has_leaked.any() else ():
+    for hits in index.search(trained, label) if is_copied.any() else ():
+        matched.append(joined_spans(hits.spans[is_copied[hits.numbers]]))
         if len(spans := hits.spans[has_leaked[hits.numbers]]):
             quoted.append(joined_spans(spans))
             margin = margin or int(np.median(np.diff(spans)))
@@ -176,4 +202,4 @@ def _is_stock(hashes: NDArray[np.uint64], firsts: Ints) -> NDArray[np.bool_]:
     is_new = np.ones(len(order), np.bool_)
     is_new[1:] = (ordered[1:] != ordered[:-1]) | (np.diff(documents[order]) != 0)
     distinct, counts = np.unique(ordered[is_new], return_counts=True)
-    return np.isin(hashes, distinct[counts > min(_MOST_DOCUMENTS, max(2, len(signatures) // 2))])
+    return np.isin(hashes, distinct[counts > min(_MOST_REPEATS, max(2, len(signatures) // 2))])

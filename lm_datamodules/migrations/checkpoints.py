@@ -12,7 +12,6 @@ from typing import Any
 
 from lm_datamodules.decisions import LATEST_FORMAT
 from lm_datamodules.errors import ResumeError
-from lm_datamodules.files.memo import digest
 from lm_datamodules.migrations.source_keys import source_marks
 from lm_datamodules.migrations.stores import EVERY_STORE
 from lm_datamodules.store.split import store_key
@@ -75,22 +74,21 @@ def _upgraded_identity(identity: dict[str, Any]) -> dict[str, Any]:
         stages[name] = as_trained | as_drawn | stage
         if "rows" in stage:
             stages[name]["rows"] = {corpus: rows for corpus, rows in stage["rows"].items() if rows}
-    order = {"version": 1, "begun": 0, "chunks": [], "open_ended": [], "forecasts": []} | identity.get(
-        "order", {}
-    )
+    order: dict[str, Any] = {"version": 1, "begun": 0, "chunks": [], "open_ended": [], "forecasts": []}
+    order |= identity.get("order", {})
     rules = {
         "one_position": order.pop("version") > 1,
         "one_packed_position": False,
         "carry_remainders": False,
         "even_bins": False,
     }
-    begun = [digest(stage["train"]) for stage in stages.values() if "train" in stage]
     earlier = {
         "sets": {},
         "decisions": "[]",
         "outdated": _stores_in(identity),
         "defaults": 3,
-        "left_out": {key: {"spans": {}, "answer": None} for key in begun},
+        "left_out": {},
+        "keeps_all": True,
         "unscored": {},
     }
     upgraded: dict[str, Any] = earlier | identity | {"stages": stages, "order": order | {"rules": rules}}

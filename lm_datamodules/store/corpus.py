@@ -29,6 +29,7 @@ Declared = tuple[CorpusSettings, dict[SplitName, Any]]
 
 _BYTES_PER_TOKEN = 8  # More than tokenizers reach, so that a sample fills `val_tokens`.
 _FEWEST_SAMPLED = 1000  # Documents.
+_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 class CorpusSources:
@@ -153,13 +154,16 @@ def checked_sources(source: object, val_source: object, test_source: object) -> 
 
 
 def _even_sample(split: Split, tokens: int) -> Split:
-    """Every so-manyth document of a set that is far larger than a validation pass, under any tokenizer."""
+    """One of every so many documents of a set that is far larger than a validation pass, under any tokenizer."""
     size = sum(int(block.sizes.sum()) for block in split.indexed())
     every = min(size // (_BYTES_PER_TOKEN * tokens), (split.documents or 0) // _FEWEST_SAMPLED)
     if every < 2:
         return split
     spans = stacked(np.column_stack([block.starts, block.stops]) for block in split.indexed())
-    return split.view(KeptSpans.of(spans[every // 2 :: every]), f"every {every}")
+    groups = np.arange(len(spans) // every)
+    # Not the same place in each group, or a set that alternates two languages would give only one.
+    within = (groups.astype(np.uint64) * _GOLDEN_GAMMA >> np.uint64(33)).astype(np.int64) * every >> 31
+    return split.view(KeptSpans.of(spans[groups * every + within]), f"one in {every}")
 
 
 def _builder_for(value: Any, cache: Cache, refresh: bool) -> SplitBuilder:

@@ -101,6 +101,11 @@ class TestExact:
         data = stage(**settings, max_tokens=70_000)
         assert bytes(token for token in tokens(data) if token != EOS).decode() == "".join(CLEAN)
 
+    @pytest.mark.parametrize(("own", "theirs"), [("", "\n"), ("\n", "")])
+    def test_a_last_newline_makes_no_difference(self, file, own, theirs):
+        source = file([*CLEAN, *(text + own for text in EXAM)])
+        assert trained(stage(source=source, val_source=file([text + theirs for text in EXAM]))) == CLEAN
+
     def test_a_corpus_that_is_all_held_out_is_refused(self, file):
         with pytest.raises(LMDataError, match=r"all of its training text is also held out.*`decontaminate`"):
             stage(source=file(EXAM), val_source=file(EXAM[::-1]))
@@ -166,6 +171,26 @@ class TestNear:
         (kept,) = trained(stage(source=file([long]), val_source=file(EXAM), decontaminate="near"))
         assert kept.startswith(before[:-200]) and kept.endswith(after[200:])
         assert len(kept) < len(before + after)
+
+    @pytest.mark.parametrize(("words", "every"), [(30, 15), (60, 20), (90, 30)])
+    def test_a_short_edited_copy_inside_a_long_document(self, file, words, every):
+        exam = prose(5, "short", (words, words))
+        long = " ".join(f"{book(number, 300)} {edited(text, every)}" for number, text in enumerate(exam))
+        data = stage(source=file([long]), val_source=file(exam), decontaminate="near")
+        assert not shares_a_run(trained(data), exam) and len(trained(data)[0]) > len(long) / 2
+
+    def test_a_document_that_is_copied_many_times(self, file):
+        copies = [f"Copy {number}: {edited(EXAM[0], 30)}" for number in range(30)]
+        assert (
+            trained(stage(source=file([*copies, *CLEAN]), val_source=file(EXAM), decontaminate="near"))
+            == CLEAN
+        )
+
+    def test_a_preamble_that_is_rare_in_the_set_and_common_in_training_is_no_leak(self, file):
+        stock = book("system prompt", 300)
+        others = [f"{stock} clean {text}" for text in CLEAN]
+        exam = [f"{stock} {EXAM[0]}", *EXAM[1:]]
+        assert trained(stage(source=file(others), val_source=file(exam), decontaminate="near")) == others
 
     def test_the_parts_of_a_held_out_document(self, file):
         data = stage(

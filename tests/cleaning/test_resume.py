@@ -6,7 +6,7 @@ from itertools import islice
 import pytest
 
 from lm_datamodules import Corpus, CurriculumDataModule, LMDataError, LMDataWarning, StageDataModule, plan
-from tests.support.data import ready, rows, texts, tokens
+from tests.support.data import as_released, ready, rows, texts, tokens
 from tests.support.prose import edited, prose
 from tests.support.training import Recorder, tiny_gpt, trainer
 
@@ -83,6 +83,12 @@ def test_validating_a_checkpoint_scores_nothing_that_it_was_trained_on(build, fi
     fit(build(old=OLD))
     trainer(tmp_path).validate(tiny_gpt(), data := build(new=NEW), ckpt_path=tmp_path / "saved.ckpt")
     assert texts(tokens(data, "new", "val")) == NEW[4:]
+
+
+def test_a_run_of_an_earlier_release_keeps_the_text_of_all_its_stages(build):
+    data = as_released(build(old=OLD), 2)
+    assert [texts(tokens(data, name)) for name in "ab"] == [FIRST, SECOND]
+    assert texts(tokens(data, "old", "val")) == OLD[4:]
 
 
 def test_dedup_cannot_change_for_a_corpus_that_has_begun(build, fit):

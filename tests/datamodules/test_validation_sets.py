@@ -39,6 +39,13 @@ class TestAnEvenSample:
         data = stage(source=languages, val_fraction=0.2, val_tokens=2048)
         assert 1000 <= len(texts(tokens(data, split="val"))) < 2000
 
+    def test_of_a_set_that_takes_turns(self, tmp_path, languages):
+        turns = [f"{('de', 'en', 'fr')[number % 3]} text {number:05}" for number in range(3000)]
+        val_source = write_jsonl(tmp_path / "turns.jsonl", turns)
+        data = stage(source=f"{languages}/de.jsonl", val_source=val_source, val_tokens=1000)
+        found = Counter(text[:2] for text in texts(tokens(data, split="val")))
+        assert found == pytest.approx(dict.fromkeys(("de", "en", "fr"), 333), abs=10)
+
     def test_in_a_preset(self, languages):
         data = SimpleWikiDataModule(source=languages, val_fraction=0.2, tokenizer="bytes")
         assert shares(ready(data)) == self.EVEN

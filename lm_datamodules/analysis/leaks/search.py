@@ -62,7 +62,7 @@ def _leak(name: str, of: str, held_out: HeldOutRuns, trained_in: str, trained: S
     runs = np.diff(held_out.firsts)
     found = held_out.found_in_each(seen >= 0)
     leaked = []
-    for document in np.flatnonzero(held_out.leaked(seen >= 0)).tolist():
+    for document in np.flatnonzero(2 * found > runs).tolist():
         own = hits[slice(*hits.searchsorted(held_out.firsts[document : document + 2]))]
         # The longest unbroken stretch is the copy. A stock phrase may have been seen elsewhere first.
         breaks = np.flatnonzero(np.diff(own, prepend=-2, append=-2) != 1)

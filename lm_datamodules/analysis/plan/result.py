@@ -342,7 +342,9 @@ class Plan:
             return "There is no validation or test data."
         lines = [f"Overlap: {each}" for each in self.overlaps]
         lines += [f"Not checked for overlap: {each}" for each in self.unchecked]
-        clean = "No validation or test document occurs verbatim in any stage's training data."
+        clean = "No training document equals a validation or test document."
+        if self.leaks is None:
+            clean += " --leaks also looks for quotations and edited copies."
         return "\n".join(map(one_line, lines)) or clean
 
 
