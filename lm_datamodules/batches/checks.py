@@ -19,15 +19,13 @@ _FEW_DOCUMENTS = 5
 def shortfalls(corpora: OpenCorpora) -> Iterator[str]:
     """Where the data is less than the settings or the records suggest."""
     yield from lost_in_reading(corpora)
-    yield from corpora.cleaning.notes(corpora.first_drawn_in)
+    yield from corpora.cleaning.notes()
     yield from lost_in_rows(corpora)
     for name in corpora.having("train"):
         corpus, splits = corpora.settings[name], corpora.splits[name]
         tokens = splits["train"].stream.tokens
-        if (
-            corpus.max_tokens is not None
-            and (stored := splits["train"].whole.stream.tokens) < corpus.max_tokens
-        ):
+        stored = splits["train"].whole.stream.tokens
+        if corpus.max_tokens is not None and stored < corpus.max_tokens:
             yield (
                 f"{corpus.label}: `max_tokens` is {corpus.max_tokens:,}, but the source has only {stored:,} "
                 "training tokens."
@@ -43,7 +41,7 @@ def shortfalls(corpora: OpenCorpora) -> Iterator[str]:
         if only_held_out and (scored := splits["val"].stream.tokens) < _TINY_VALIDATION_SET:
             yield (
                 f"{corpus.label} is never trained on, and only its holdout is scored: {scored:,} of "
-                f"{scored + tokens:,} tokens. To score all of it, list it under `corpora` with its text as "
+                f"{scored + stored:,} tokens. To score all of it, list it under `corpora` with its text as "
                 "`val_source`, and no `source`."
             )
         elif holds_out and corpus.val_docs == "auto":

@@ -74,7 +74,13 @@ class OpenCorpora:
                 stored[name] = corpus.open()
             self.settings[name] = _with_packing(corpus.settings, stored[name])
         self.cleaning = Cleaning(
-            stored, self.settings, shared.decontaminate, saved.left_out, saved.keeps_all, cache
+            stored,
+            self.settings,
+            self.first_drawn_in,
+            shared.decontaminate,
+            saved.left_out,
+            saved.keeps_all,
+            cache,
         )
         self.splits = self.cleaning.after
         for name, settings in self.settings.items():

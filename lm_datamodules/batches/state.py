@@ -45,8 +45,8 @@ class RunState:
         `position` is already the saved one. Returns the decision, if it has accepted new settings.
         """
         plan, place, accepted = resumed(self.plan, saved, self.position.place, **about)
-        told = set(self.plan.corpora.cleaning.notes(()))
-        for note in plan.corpora.cleaning.notes(()):  # A loader's position comes after `setup` has warned.
+        told = set(self.plan.corpora.cleaning.notes())
+        for note in plan.corpora.cleaning.notes():  # A loader's position comes after `setup` has warned.
             if note not in told:
                 self.warn(note)
         self.position.move_to(place)

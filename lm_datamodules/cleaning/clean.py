@@ -7,7 +7,7 @@ counts in them, and the held-out documents that it holds are left out of the sco
 import base64
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ Record = dict[str, Any]
 
 
 class Cleaning:
-    """`begun` holds a saved run's records, by `text_key`. With `keeps_all`, every corpus counts as begun.
+    """`begun` holds a saved run's records, by `text_key`. With `keeps_all`, all `trained` corpora have begun.
 
     Attributes:
         before: The splits after `dedup`. All spans here count in those.
@@ -43,12 +43,14 @@ class Cleaning:
         self,
         splits: Splits,
         settings: Mapping[str, CorpusSettings],
+        trained: Collection[str],
         mode: Decontamination,
         begun: Mapping[str, Record],
         keeps_all: bool,
         cache: Cache,
     ) -> None:
         self._settings = settings
+        self._trained = trained
         self._mode = mode
         self._keeps_all = keeps_all
         self._cache = cache
@@ -80,9 +82,9 @@ class Cleaning:
         """The same for all the names of one training text."""
         return digest(self.before[name]["train"].identity)
 
-    def notes(self, trained: Iterable[str]) -> Iterator[str]:
-        """A sentence for each of the `trained` corpora and each set that had a leak."""
-        for name in trained:
+    def notes(self) -> Iterator[str]:
+        """A sentence for each trained corpus and each set that had a leak."""
+        for name in self._trained:
             label = self._settings[name].label
             if found := self.left_out.get(name):
                 yield f"{label}: training leaves out {_counted(found)}."
@@ -100,13 +102,13 @@ class Cleaning:
         text = self.before[name]["train"]
         record = begun.get(self.text_key(name))
         table = self._leaks(text)
-        if record is None and self._mode and not self._keeps_all:
+        if record is None and self._mode and not (self._keeps_all and name in self._trained):
             spans = {reason: _encode(spans) for reason, spans in table.find(name)[0].items()}
             record = {"spans": spans, "answer": table.key}
         record = self.records[self.text_key(name)] = record or {"spans": {}, "answer": None}
         self.left_out[name] = {reason: _decode(spans) for reason, spans in record["spans"].items()}
         kept = text.without(stacked(self.left_out[name].values()))
-        if kept.stream.tokens < 2:
+        if kept.stream.tokens < 2 and name in self._trained:
             milder = "'exact'" if self._mode == "near" else "false"
             raise ConfigError(
                 f"all of its training text is also held out: {_counted(self.left_out[name])}. Give it other "

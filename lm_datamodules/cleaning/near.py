@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_datamodules.cleaning.ngrams import RUN_WORDS, WordReader
+from lm_datamodules.cleaning.ngrams import RUN_WORDS, WordReader, WordRuns
 from lm_datamodules.ragged import Ints, running_total
 from lm_datamodules.store.build import progress_bar
 from lm_datamodules.store.split import Split
@@ -81,10 +81,19 @@ class HeldOutRuns:
 
 
 class Hits(NamedTuple):
-    """Runs of the training text that an index has: their numbers there, and their spans of tokens."""
+    """The `runs` of a block of the training text that an index has, and their `numbers` there."""
 
+    block: WordRuns
+    runs: Ints
     numbers: Ints
-    spans: Ints
+
+    def spans(self, chosen: NDArray[np.bool_], margin: int = 0) -> Ints:
+        """From each chosen run's first word up to its last, with up to `margin` words more on each side."""
+        runs = self.runs[chosen]
+        last_word = len(self.block.hashes) + RUN_WORDS - 2
+        starts = self.block.tokens(np.maximum(runs - margin, 0))
+        stops = self.block.tokens(np.minimum(runs + RUN_WORDS - 1 + margin, last_word))
+        return joined_spans(np.column_stack([starts, stops]))
 
 
 class RunIndex:
@@ -115,9 +124,7 @@ class RunIndex:
                 runs = runs[block.hashes[runs].argsort()]
                 numbers = np.minimum(self.hashes.searchsorted(block.hashes[runs]), len(self.hashes) - 1)
                 if (found := self.hashes[numbers] == block.hashes[runs]).any():
-                    firsts = block.tokens(runs[found])
-                    lasts = block.tokens(runs[found] + RUN_WORDS - 1)
-                    yield Hits(numbers[found], np.column_stack([firsts, lasts + 1]))
+                    yield Hits(block, runs[found], numbers[found])
                 bar.update(block.first_token - bar.n)
 
     def _bits_of(self, hashes: NDArray[np.uint64]) -> tuple[Ints, NDArray[Any]]:
@@ -160,36 +167,47 @@ def near_copies(trained: Split, splits: Sequence[Split], label: str) -> NearCopi
 
     matched = []
     quoted = []
-    margin = 0
+    padded = []
     for hits in index.search(trained, label) if is_copied.any() else ():
-        matched.append(joined_spans(hits.spans[is_copied[hits.numbers]]))
-        if len(spans := hits.spans[has_leaked[hits.numbers]]):
-            quoted.append(joined_spans(spans))
-            margin = margin or int(np.median(np.diff(spans)))
-    documents, passages = _to_leave_out(trained, stacked(matched), joined_spans(stacked(quoted)), margin)
+        matched.append(hits.spans(is_copied[hits.numbers]))
+        quoted.append(hits.spans(has_leaked[hits.numbers]))
+        # An edit near a passage's edge hides the words beyond it.
+        padded.append(hits.spans(has_leaked[hits.numbers], margin=RUN_WORDS))
+    documents, passages = _to_leave_out(trained, stacked(matched), stacked(quoted), stacked(padded))
     return NearCopies(documents, passages, leaked)
 
 
-def _to_leave_out(trained: Split, matched: Ints, quoted: Ints, margin: int) -> tuple[Ints, Ints]:
-    """Documents and passages. A passage takes a `margin` of a run's length, where an edit hides the copy."""
-    covered = KeptSpans.of(matched).pairs
+def _to_leave_out(trained: Split, matched: Ints, quoted: Ints, padded: Ints) -> tuple[Ints, Ints]:
+    """The documents that are mostly `matched`, and the `padded` spans of the others that have a quotation."""
+    matched_pairs = KeptSpans.of(matched).pairs
+    quoted_pairs = KeptSpans.of(quoted).pairs
+    padded = joined_spans(padded)
     # A chat with a hole in it would teach broken turns.
     are_chats = trained.stream.masked or (trained.store is not None and trained.store.manifest.has_chats)
     documents = []
     passages = []
     for bounds in trained.document_bounds() if len(matched) else ():
-        goes = 2 * np.diff(kept_before(covered, bounds)) > np.diff(bounds)
-        inside = quoted[quoted[:, 1].searchsorted(bounds[0], "right") : quoted[:, 0].searchsorted(bounds[-1])]
-        as_pairs = np.column_stack([bounds, bounds])
-        _, starts, stops, _ = cut_at_edges(as_pairs, *inside.clip(bounds[0], bounds[-1]).T)
-        owners = bounds[:-1].searchsorted(starts, "right") - 1
-        goes[owners] |= are_chats
+        has_quotation = np.diff(kept_before(quoted_pairs, bounds)) > 0
+        goes = 2 * np.diff(kept_before(matched_pairs, bounds)) > np.diff(bounds)
+        goes |= has_quotation & are_chats
         documents.append(np.column_stack([bounds[:-1], bounds[1:]])[goes])
-        # A document keeps its first and last token, which may be BOS and EOS.
-        starts = np.maximum(starts - margin, bounds[owners] + 1)
-        stops = np.minimum(stops + margin, bounds[owners + 1] - 1)
-        passages.append(joined_spans(np.column_stack([starts, stops])[~goes[owners]]))
-    return stacked(documents), stacked(passages)
+
+        inside = padded[padded[:, 1].searchsorted(bounds[0], "right") : padded[:, 0].searchsorted(bounds[-1])]
+        _, starts, stops, _ = cut_at_edges(
+            np.column_stack([bounds, bounds]), *inside.clip(bounds[0], bounds[-1]).T
+        )
+        owners = bounds[:-1].searchsorted(starts, "right") - 1
+        stops = np.minimum(stops, bounds[owners + 1] - 1)  # Its last token marks the document's end.
+        is_quotation = kept_before(quoted_pairs, stops) > kept_before(quoted_pairs, starts)
+        passages.append(np.column_stack([starts, stops])[is_quotation & ~goes[owners]])
+    return stacked(documents), _after_any_bos(trained, stacked(passages))
+
+
+def _after_any_bos(trained: Split, spans: Ints) -> Ints:
+    special = set(trained.tokenizer.special_tokens.values())
+    for span in spans:
+        span[0] += int(trained.stream.read(span[0], span[0] + 1)[0]) in special
+    return spans
 
 
 def _is_stock(hashes: NDArray[np.uint64], firsts: Ints) -> NDArray[np.bool_]:

@@ -18,10 +18,12 @@ EXTENSIONS = {
 COMPRESSED = ("gz", "zst", "zstd", "bz2", "xz")
 # The words in file names that stand for a split.
 SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("train", "training", "trainset"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "heldout", "holdout"), "val"),
-    **dict.fromkeys(("test", "devtest"), "test"),
+    **dict.fromkeys(("valset", "validset", "devset", "evalset", "evaluation"), "val"),
+    **dict.fromkeys(("test", "devtest", "testset", "testing"), "test"),
 }
+_EVERYDAY_WORDS = {"evaluation", "testing"}  # They stand for a split only beside training files.
 _SOURCE_CODE = re.compile(
     r"\.(pyi?|ipynb|sh|bash|bat|[ch](pp|c)?|cu|cs|go|rs|java|kt|scala|[jt]sx?|lua|jl|r|rb|php|pl|swift|ya?ml"
     r"|toml|cfg|ini)$",
@@ -51,7 +53,9 @@ def split_words(names: list[str]) -> list[frozenset[str]]:
     if not any(word in everything for word in SPLITS):  # The usual case, and much quicker for many files.
         return [frozenset()] * len(names)
     words = (re.findall(r"[A-Z]*[a-z]+|[A-Z]+", name[shared:]) for name in names)
-    return [frozenset(SPLITS.keys() & map(str.lower, found)) for found in words]
+    splits = [frozenset(SPLITS.keys() & map(str.lower, found)) for found in words]
+    has_training = any(SPLITS[word] == "train" for found in splits for word in found)
+    return splits if has_training else [found - _EVERYDAY_WORDS for found in splits]
 
 
 def is_url(location: str) -> bool:

@@ -228,7 +228,7 @@ class FileSource(ParsedSource):
         unnamed = [file.origin for file in files if file.origin in held_out and file.content not in named]
         if unnamed or len(held_out) == len(files):
             remedy = (
-                "Give those as val_source and test_source, which leaves them out of source, or name the "
+                "Give those as its own val_source and test_source, which leaves them out, or name the "
                 "files that you mean with a glob. To join them all, or to resume a run that did, give a "
                 f"list: [{self.describe()!r}]."
             )

@@ -453,6 +453,13 @@ def _earlier_turns(history: object) -> list[Draft]:
 def _is_bad(label: Field, record: Mapping[Any, Any], answers: list[Field]) -> bool:
     """Whether the label marks a bad answer, as in KTO data. Outside that layout, a 0 may be a class."""
     value = plain_name(label.of(record))
+    if value in ("bad", "rejected", "undesirable"):
+        written = label.of(record)
+        raise BadRecordError(
+            f"its `{label}` is {written!r}, which may mark a bad answer or be a class. To leave such records "
+            f"out, set filters to {{{label}: {{none_of: [{written}]}}}}. Any filter on it settles this.",
+            "label bad",
+        )
     if value not in ("0", "0.0"):
         return value == "false"
     if plain_name(label) == "kto_tag" or "completion" in map(plain_name, answers):

@@ -154,7 +154,7 @@ def checked_sources(source: object, val_source: object, test_source: object) -> 
 
 
 def _even_sample(split: Split, tokens: int) -> Split:
-    """One of every so many documents of a set that is far larger than a validation pass, under any tokenizer."""
+    """One in so many documents of a set that is far larger than a validation pass, under any tokenizer."""
     size = sum(int(block.sizes.sum()) for block in split.indexed())
     every = min(size // (_BYTES_PER_TOKEN * tokens), (split.documents or 0) // _FEWEST_SAMPLED)
     if every < 2:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lm_datamodules.documents import Chat, Remark, Skipped
+from lm_datamodules.documents import IS_CHAT, Chat, Remark, Skipped
 from lm_datamodules.errors import SourceError, printable
 from lm_datamodules.migrations.source_keys import KeyedSource, keyed_source
 from lm_datamodules.migrations.stores import StoreMigration
@@ -193,7 +193,7 @@ class TextSplitBuilder:
             counts = ", ".join(f"{count:,} ({reason})" for reason, count in skipped.most_common())
             logger.warning("%s: records skipped in %s: %s", label, source.describe(), counts)
         for text, count in manifest.remarks.items():
-            if text.startswith(Remark.MILD) and not text.startswith(SAMPLED):
+            if text.startswith(Remark.MILD) and not text.startswith((SAMPLED, IS_CHAT.reason)):
                 note = text.removeprefix(Remark.MILD)
                 logger.info("%s: in %s record(s) of %s, %s", label, f"{count:,}", source.describe(), note)
         if manifest.holdout["lowest"] is not None:

@@ -59,7 +59,7 @@ def planned(tmp_path, texts, held_out=HELD_OUT, **settings):
 @pytest.mark.parametrize("block", [2**16, 37])
 @pytest.mark.parametrize("kind", ["bytes", "byte-level", "byte fallback"])
 def test_edited_quoted_and_rewrapped_copies_are_found(tmp_path, monkeypatch, kind, block):
-    monkeypatch.setattr("lm_datamodules.analysis.leaks.ngrams._BLOCK_TOKENS", block)
+    monkeypatch.setattr("lm_datamodules.cleaning.ngrams._BLOCK_TOKENS", block)
     settings = {
         "bytes": {},
         "byte-level": {"tokenizer": write_tokenizer(tmp_path / "tokenizer"), "add_bos": True},
@@ -102,7 +102,7 @@ def test_a_copy_is_found_across_training_documents_and_in_unspaced_scripts(tmp_p
 
 def test_sets_and_training_text_with_no_run_or_no_word(tmp_path):
     assert planned(tmp_path, CLEAN, ["short", "..."]).leaks[0].too_short == 2
-    assert planned(tmp_path, ["- " * 50_000, "x" * 200_000, HELD_OUT[0]]).leaks[0].documents == 1
+    assert planned(tmp_path, ["- " * 50_000, "x" * 200_000, HELD_OUT[0] + "."]).leaks[0].documents == 1
     assert plan(stage(source=str(tmp_path / "v.jsonl"), val_fraction=0), leaks=True).leaks == []
 
 

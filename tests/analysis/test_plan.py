@@ -20,7 +20,6 @@ from lm_datamodules import (
     TokenArraySource,
     plan,
 )
-from lm_datamodules.analysis.plan import overlap
 from lm_datamodules.cli import main
 from lm_datamodules.store import piece
 from tests.support.data import documents, letter_of, stage, write_jsonl
@@ -258,13 +257,12 @@ def leaky(folder, **second):
     b = StageDataModule(
         name="b", source=write_jsonl(folder / "b.jsonl", trained), val_fraction=0, **own, **second
     )
-    return CurriculumDataModule(stages=[a, b], tokenizer="bytes")
+    return CurriculumDataModule(stages=[a, b], tokenizer="bytes", decontaminate=False)
 
 
 @pytest.mark.parametrize("in_small_parts", [False, True])
 def test_overlap_is_counted(folder, monkeypatch, in_small_parts):
     if in_small_parts:
-        monkeypatch.setattr(overlap, "HASHES_AT_ONCE", 1)
         for name, value in {"SHARD_DOCUMENTS": 1, "BATCH_CHARACTERS": 1}.items():
             monkeypatch.setattr(piece, name, value)
     data = leaky(folder)
@@ -275,7 +273,7 @@ def test_overlap_is_counted(folder, monkeypatch, in_small_parts):
         (x.stage, x.split, x.documents, x.out_of, x.trained_in, x.copies, x.line) for x in planned.overlaps
     ]
     assert found == [("a", "val", 3, 5, "b", 3, 21), ("a", "test", 1, 3, "b", 1, 45)]
-    assert "3 of its 5 validation documents" in str(caught[0].message)
+    assert "keeps copies of validation documents of 'a' (3," in str(caught[0].message)
     assert "b.jsonl, line 21" in str(planned)
 
 
@@ -284,7 +282,7 @@ def test_text_that_is_not_trained_on_is_no_overlap(folder):
     for unused in ({"epochs": 0}, {"max_tokens": 200}):
         planned = plan(leaky(folder, **unused))
         assert (planned.overlaps, planned.unchecked) == ([], [])
-        assert "No validation or test document occurs verbatim" in str(planned)
+        assert "No training document equals" in str(planned)
 
 
 def test_a_store_given_as_the_source_is_checked_as_far_as_it_is_used(folder):
@@ -292,7 +290,7 @@ def test_a_store_given_as_the_source_is_checked_as_far_as_it_is_used(folder):
     made = stage(source=write_jsonl(folder / "all.jsonl", texts), val_fraction=0)
     store = shutil.copytree(made.opened.splits["a"]["train"].store.folder.path, folder / "store")
     val = write_jsonl(folder / "val.jsonl", [texts[1], texts[29]])
-    with pytest.warns(LMDataWarning, match="1 of its 2 validation"):
+    with pytest.warns(LMDataWarning, match=r"leaves out copies of validation documents of 'a' \(1,"):
         planned = plan(lone(folder, source=str(store), val_source=val, max_tokens=400))
     assert 2 <= planned.stages[0].documents < 30
 
@@ -301,60 +299,30 @@ def test_it_says_what_it_cannot_compare(folder):
     planned = plan(lone(folder, source=TokenArraySource(list(range(200)))))
     assert len(planned.unchecked) == 2
     assert "its validation data is ready-made tokens" in str(planned)
-    assert "No validation or test document" not in str(planned)
-    book = write_jsonl(folder / "book.jsonl", ["word " * 200_000])
-    (note,) = plan(lone(folder, source=book, max_tokens=1000)).unchecked
-    assert "ends within a long document" in note
+    assert "No training document equals" not in str(planned)
 
 
-def with_copy(folder, text, held_out, trained, others=("A", "B")):
+def with_copy(folder, text, held_out, trained, **settings):
     """Two stages whose files differ, but both hold `text`. Stage a holds it out whole if `held_out` is 0."""
-    one, other = ([*(documents(letter, 40) if letter else []), text] for letter in others)
-    own = {"seq_len": 16, "batch_size": 2}
+    own = {"seq_len": 16, "batch_size": 2, **settings}
+    one, other = ([*documents(letter, 40), text] for letter in "AB")
     a = {"source": write_jsonl(folder / "one.jsonl", one), "val_fraction": held_out}
     if not held_out:
         a = {"source": write_jsonl(folder / "rest.jsonl", documents("R", 40)), "val_source": a["source"]}
-    copy = Path(write_jsonl(folder / "other.jsonl", other))
-    copy.write_text(copy.read_text() + "\n")
-    b = StageDataModule(name="b", source=str(copy), val_fraction=trained, **own)
+    b = StageDataModule(
+        name="b", source=write_jsonl(folder / "other.jsonl", other), val_fraction=trained, **own
+    )
     return CurriculumDataModule(stages=[StageDataModule(name="a", **a, **own), b], tokenizer="bytes")
 
 
-@pytest.mark.parametrize(
-    ("held_out", "trained", "blind"),
-    [(0.1, 0, ["a"]), (0.1, 0.05, ["a"]), (0, 0.1, ["a"]), (0.1, 0.2, ["b"]), (0.1, 0.1, [])],
-)
-def test_a_long_document_that_is_split_differently_is_not_called_clean(folder, held_out, trained, blind):
-    planned = plan(with_copy(folder, "word " * 14_000, held_out, trained))
-    assert not planned.overlaps
-    assert [note.split("'")[1] for note in planned.unchecked] == blind
-    assert ("No validation or test document" in str(planned)) == (not blind)
-
-
-def test_another_stages_long_document_casts_no_doubt_on_short_ones(folder):
-    own = {"seq_len": 16, "batch_size": 2}
-    short = write_jsonl(folder / "short.jsonl", [f"{number} " * 5000 for number in range(40)])
-    book = write_jsonl(folder / "book.jsonl", ["word " * 14_000])
-    stages = [
-        StageDataModule(name="a", source=short, val_fraction=0.1, **own),
-        StageDataModule(name="b", source=book, val_fraction=0, **own),
-    ]
-    assert plan(CurriculumDataModule(stages=stages, tokenizer="bytes")).unchecked == []
-
-
-@pytest.mark.filterwarnings("ignore::lm_datamodules.LMDataWarning")
-@pytest.mark.parametrize(
-    ("held_out", "trained", "others", "leaks"),
-    [
-        (0.1, 0, ("", "B"), [("a", "b")]),
-        (0, 0.1, ("A", ""), [("a", "b")]),
-        (0.1, 0.2, ("", ""), [("b", "a")]),
-        (0.1, 0.1, ("", ""), []),
-    ],
-)
-def test_a_copy_of_a_tiny_sources_one_text_is_found(folder, held_out, trained, others, leaks):
-    planned = plan(with_copy(folder, "word " * 200, held_out, trained, others))
-    assert [(each.stage, each.trained_in) for each in planned.overlaps] == leaks
+@pytest.mark.parametrize("holdout", ["spread", "tail"])
+@pytest.mark.parametrize(("held_out", "trained"), [(0.1, 0), (0.1, 0.05), (0, 0.1), (0.1, 0.2), (0.1, 0.1)])
+def test_a_long_document_that_is_split_differently_leaves_no_leak(folder, held_out, trained, holdout):
+    text = " ".join(f"word{number}" for number in range(14_000))
+    planned = plan(with_copy(folder, text, held_out, trained, holdout=holdout), leaks=True)
+    assert (planned.overlaps, planned.unchecked) == ([], [])
+    assert {leak.runs_found for leak in planned.leaks} == {0}
+    assert any(corpus.left_out for corpus in planned.corpora) == (held_out != trained)
 
 
 def write_config(folder, **trainer_settings):

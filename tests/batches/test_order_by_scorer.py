@@ -71,7 +71,7 @@ def test_it_runs_once_for_each_fingerprint(source):
     [(bytes, 120), (lambda data: data[:-5], 119), (lambda data: data[:800] + bytes(1120), 50)],
 )
 def test_scoring_goes_on_where_it_was_interrupted(source, cache, damage, kept, monkeypatch):
-    monkeypatch.setattr("lm_datamodules.store.reader._ENDS_AT_ONCE", 23)
+    monkeypatch.setattr("lm_datamodules.store.split._ENDS_AT_ONCE", 23)
     with pytest.raises(KeyboardInterrupt):
         stage(source=source, order_by=ShareOfE(fails_after=120), val_fraction=0)
     (journal,) = cache.rglob("*.partial")

@@ -87,7 +87,7 @@ def test_a_corpus_that_is_larger_than_the_sample_and_the_blocks_is_ordered_exact
     monkeypatch.setattr(bins, "_SAMPLED_TOKENS", 60)
     monkeypatch.setattr("lm_datamodules.store.scores._BLOCK_DOCUMENTS", 37)
     monkeypatch.setattr("lm_datamodules.store.scores._DECODED_TOKENS", 50)
-    monkeypatch.setattr("lm_datamodules.store.reader._ENDS_AT_ONCE", 23)
+    monkeypatch.setattr("lm_datamodules.store.split._ENDS_AT_ONCE", 23)
     monkeypatch.setattr("lm_datamodules.batches.order_table._COPIED_PAIRS", 11)
     monkeypatch.setattr("lm_datamodules.store.piece.BATCH_CHARACTERS", 2000)
     monkeypatch.setattr("lm_datamodules.store.piece.SHARD_TOKENS", 3000)
@@ -126,7 +126,7 @@ def test_rows_are_those_of_a_sorted_copy_with_its_positions_and_loss_masks(tmp_p
     def batches(records, **order):
         source = FileSource(write_records(tmp_path / f"{len(order)}.jsonl", records), assistant_only=True)
         settings = {"position_ids": True, "batch_format": batch_format, "seq_len": 256, "val_fraction": 0}
-        data = stage(source=source, shuffle=False, drop_last=False, **settings | order)
+        data = stage(source=source, shuffle=False, drop_last=False, packing="concat", **settings | order)
         return [{key: each.tolist() for key, each in batch.items()} for batch in data.train_dataloader()]
 
     chats = [chat(f"{number:03} " + "word " * (number // 2 % 7)) for number in range(112)]

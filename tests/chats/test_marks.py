@@ -32,6 +32,14 @@ def test_a_bad_answer_in_any_layout(train, bad):
     assert train([bad, {"text": "Good."}]).text == "Good.<|eos|>"
 
 
+def test_a_label_in_words_is_refused_until_a_filter_settles_it(train):
+    records = [{"prompt": "Q?", "response": f"A {label} one.", "label": label} for label in ("good", "bad")]
+    with pytest.raises(BadRecordError, match=r"is 'bad'.*none_of: \[bad\]"):
+        train(records)
+    text = train(records, filters={"label": {"none_of": ["bad"]}}).text
+    assert "good" in text and "bad" not in text
+
+
 def test_a_label_that_may_be_a_class_needs_a_choice(train):
     records = [{"question": "Q?", "answer": answer, "label": n} for n, answer in enumerate("AB")]
     with pytest.raises(BadRecordError, match=r"\{label: \{above: 0\}\}.*\{label: \{at_least: 0\}\}"):

@@ -178,7 +178,7 @@ def test_overrides_reach_one_stage_and_its_source(capsys):
         each["init_args"] for each in yaml.safe_load(capsys.readouterr().out)["data"]["init_args"]["stages"]
     )
     assert (a["source"], a["seq_len"], a["val_docs"]) == ("*.jsonl", [4, 8], None)
-    assert (b["source"]["init_args"]["max_docs"], b["seq_len"], b["val_docs"]) == (7, 32, 1000)
+    assert (b["source"]["init_args"]["max_docs"], b["seq_len"], b["val_docs"]) == (7, 32, "auto")
 
 
 def test_prepare_tokenizes_once(capsys):

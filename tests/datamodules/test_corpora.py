@@ -129,7 +129,9 @@ def test_validation_lengths():
 
 
 class TestAnOutsideSet:
-    @pytest.mark.filterwarnings("error::lm_datamodules.LMDataWarning")
+    @pytest.mark.filterwarnings(
+        "error::lm_datamodules.LMDataWarning", "ignore:Corpus 'a' is validated on only"
+    )
     def test_it_is_scored_whole_and_in_silence(self):
         exam = documents("E", 1200)
         data = ready(
@@ -149,13 +151,13 @@ class TestAnOutsideSet:
     def test_an_untrained_stage_that_scores_its_own_source_is_no_leak(self):
         both = {"source": "C.jsonl", "val_source": "C.jsonl", "seq_len": 16, "batch_size": 4}
         with warnings.catch_warnings():
-            warnings.simplefilter("error", LMDataWarning)
+            warnings.filterwarnings("error", "Stage 'exam'", LMDataWarning)
             assert (
                 plan(curriculum(None, [stage(), StageDataModule(name="exam", epochs=0, **both)])).overlaps
                 == []
             )
-        with pytest.warns(LMDataWarning):
-            assert plan(curriculum(None, [stage(), StageDataModule(name="exam", **both)])).overlaps
+        with pytest.raises(LMDataError, match="all of its training text is also held out"):
+            plan(curriculum(None, [stage(), StageDataModule(name="exam", **both)]))
 
 
 def test_a_corpus_forgets_from_its_lowest_loss_at_an_earlier_stages_end(tmp_path):

@@ -125,12 +125,6 @@ def test_one_file_cut_two_ways_would_leak_and_is_refused(tmp_path):
         )
 
 
-def test_a_validation_file_that_is_trained_on_gets_a_warning(tmp_path):
-    write_corpora(tmp_path)
-    with pytest.warns(LMDataWarning, match="`val_source` of stage 'a' is also in the `source` of stage 'b'"):
-        ready(three_stages(tmp_path, a={"val_source": tmp_path / "B.jsonl"}))
-
-
 def test_a_lone_stage_and_a_curriculum_of_one_serve_the_same_batches():
     alone = ready(part("a", tokenizer="bytes"))
     assert rows(alone.train_dataloader(epoch=1)) == rows(

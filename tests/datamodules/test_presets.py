@@ -301,12 +301,13 @@ def test_the_curriculum_config_has_the_five_stages():
     data, _ = load_data(config_parser("plan", ""), ["--config", "curriculum"])
     settings = [stage._settings for stage in data.stages]
     assert [(each.name, each.seq_len, each.val_docs, each.val_fraction) for each in settings] == [
-        ("s0", 256, 5000, 0.01),
-        ("s0b", 384, None, 0.05),
-        ("s0c", 512, None, 0.05),
-        ("s1", 512, 2000, 0.05),
-        ("s2", 512, 1500, 0.01),
+        ("s0", 256, "auto", 0.01),
+        ("s0b", 384, "auto", 0.05),
+        ("s0c", 512, "auto", 0.05),
+        ("s1", 512, "auto", 0.05),
+        ("s2", 512, "auto", 0.01),
     ]
+    assert data.shared.decontaminate == "near"
     assert {(each.add_bos, each.add_eos, each.val_batch_size) for each in settings} == {(True, True, 16)}
     assert [set(each.drawn[1:]) for each in settings] == [{s.name for s in settings[:n]} for n in range(5)]
 

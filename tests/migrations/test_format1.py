@@ -35,8 +35,7 @@ def test_the_shuffle_order():
 
 
 def test_the_stores_open_whole_without_being_rebuilt(data, capsys):
-    data.setup("fit")
-    for name, splits in data.opened.splits.items():
+    for name, splits in data.open_for("step7.ckpt").cleaning.before.items():
         for split_name, split in splits.items():
             assert split.stream.read(0, split.stream.tokens).tolist() == expected("tokens")[name][split_name]
     main(["cache", "verify", "--cache_dir", "cache"])

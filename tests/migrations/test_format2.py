@@ -35,10 +35,10 @@ def test_the_checkpoint_resumes_with_the_same_rows_and_history(data, tmp_path):
     assert data.history.to_dict()["stages"] == json.loads(Path("curriculum.json").read_text())["stages"]
 
 
-def test_a_new_run_and_the_loader_position_give_the_same_batches(data):
-    assert digest(ready(data).train_dataloader(epoch=0)) == expected("first_epoch")
-    loader = data.train_dataloader(epoch=1)
+def test_the_loader_position_gives_the_same_batches(data):
+    loader = ready(data).train_dataloader(epoch=1)
     loader.load_state_dict(expected("position"))
+    assert digest(data.train_dataloader(epoch=0)) == expected("first_epoch")
     assert [digest(loader), digest(data.train_dataloader(epoch=2))] == expected("after_position")
 
 

@@ -10,7 +10,7 @@ from lm_models import GPT, GPTModule
 from torch.nn.functional import cross_entropy
 
 from lm_datamodules import CurriculumMetrics, LMDataError, LMDataWarning, StageDataModule
-from tests.support.data import stage, texts, tokens
+from tests.support.data import documents, stage, texts, tokens, write_jsonl
 from tests.support.training import Recorder, three_stages, tiny_gpt, trainer, write_corpora
 
 
@@ -210,7 +210,8 @@ class TestMetrics:
         with pytest.raises(LMDataError, match="No stage has test data"):
             trainer(tmp_path).test(tiny_gpt(), data)
         (result,) = trainer(tmp_path).test(
-            tiny_gpt(), three_stages(tmp_path, b={"test_source": tmp_path / "C.jsonl"})
+            tiny_gpt(),
+            three_stages(tmp_path, b={"test_source": write_jsonl(tmp_path / "T.jsonl", documents("T", 9))}),
         )
         assert set(result) == {"test/loss", "test/b/loss", "test/b/perplexity", "test/b/bpb"}
 

@@ -220,12 +220,12 @@ HELPERS = "def mark(text):\n    return text + '.'\n"
 
 
 def key_of(folder, module=MODULE, helpers=HELPERS):
-    write(folder / "cleaning.py", module)
+    write(folder / "tidying.py", module)
     write(folder / "helpers.py", helpers)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        key = IterableSource(iter([]), cache_key="v1", transform="cleaning.clean").identity()["transform"]
-    del sys.modules["cleaning"], sys.modules["helpers"]
+        key = IterableSource(iter([]), cache_key="v1", transform="tidying.clean").identity()["transform"]
+    del sys.modules["tidying"], sys.modules["helpers"]
     return key
 
 
@@ -245,7 +245,7 @@ def test_the_key_is_the_same_in_another_process(tmp_path):
     key = key_of(tmp_path)
     script = (
         "from lm_datamodules.sources import IterableSource as S;"
-        "print(S(iter([]), cache_key='v1', transform='cleaning:clean').identity()['transform'])"
+        "print(S(iter([]), cache_key='v1', transform='tidying:clean').identity()['transform'])"
     )
     printed = subprocess.check_output(
         [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"PYTHONHASHSEED": "7"}, text=True
@@ -257,9 +257,9 @@ def test_code_that_was_edited_after_its_import_keeps_off_the_new_codes_store(tmp
     edited = MODULE.replace('"#"', '"???"')
     key_of(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    source = IterableSource(iter([]), cache_key="v1", transform="cleaning.clean")
-    del sys.modules["cleaning"], sys.modules["helpers"]
-    write(tmp_path / "cleaning.py", edited)
+    source = IterableSource(iter([]), cache_key="v1", transform="tidying.clean")
+    del sys.modules["tidying"], sys.modules["helpers"]
+    write(tmp_path / "tidying.py", edited)
     assert source.identity()["transform"] != key_of(tmp_path / "edited", edited)
 
 

@@ -112,7 +112,9 @@ def test_builders_at_once_give_one_correct_store(tmp_path, locks):
     jobs = [(None, 2000), (60_000, 3100), (None, 700)]  # Their shards overlap, as their sizes differ.
     with ExitStack() as stack:
         processes = [
-            stack.enter_context(child(source, locks=locks, max_tokens=budget, sizes={"shard": size}))
+            stack.enter_context(
+                child(source, locks=locks, max_tokens=budget, val_docs=None, sizes={"shard": size})
+            )
             for budget, size in jobs
         ]
         for process in processes:

@@ -228,6 +228,6 @@ def test_an_empty_source_says_why_and_leaves_no_store(source, cache, fraction):
 
 
 def test_a_source_that_shrank_under_one_key_is_caught(texts, small):
-    of(texts, max_tokens=5000)
+    of(iter(texts), max_tokens=5000)  # A list would be keyed by its content.
     with pytest.raises(SourceError, match="fewer documents"):
-        of(texts[:3])
+        of(iter(texts[:3]))

@@ -1,6 +1,7 @@
 """`max_unknown`: text that the tokenizer drops, or maps to its unknown token."""
 
 import json
+import os
 import shutil
 import string
 
@@ -139,21 +140,19 @@ def test_a_warm_start_neither_encodes_nor_decodes(lossy, corpus, monkeypatch):
         stage(**settings)
 
 
-def test_a_store_is_checked_without_its_source(lossy, tmp_path):
+def test_a_store_is_checked_without_its_source(lossy, tmp_path, monkeypatch):
     class Vanishing(Source):
-        is_gone = False
-
         def fingerprint(self):
             return "v1"
 
         def read(self, piece):
-            if Vanishing.is_gone:
+            if os.getenv("SERVER_IS_GONE"):
                 raise SourceError("The server is gone.")
             return CHINESE
 
     data = stage(source=Vanishing(), tokenizer=lossy, val_fraction=0, max_unknown=1)
     copy = shutil.copytree(data.opened.splits["a"]["train"].store.folder.path, tmp_path / "copy")
-    Vanishing.is_gone = True
+    monkeypatch.setenv("SERVER_IS_GONE", "1")
     for source in (Vanishing(), copy):
         with pytest.raises(TokenizerError, match=r"94\.1%"):
             stage(source=source, tokenizer=lossy, val_fraction=0)

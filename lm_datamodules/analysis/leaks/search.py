@@ -43,7 +43,7 @@ def _first_seen(index: RunIndex, split: Split, name: str) -> Ints:
     seen = np.full(len(index.hashes), -1)
     for hits in index.search(split, name):
         # As unsigned numbers, the least of -1 and a place is the place.
-        np.minimum.at(seen.view(np.uint64), hits.numbers, hits.spans[:, 0].astype(np.uint64))
+        np.minimum.at(seen.view(np.uint64), hits.numbers, hits.block.tokens(hits.runs).astype(np.uint64))
     return seen
 
 

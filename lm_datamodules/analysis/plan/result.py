@@ -307,8 +307,7 @@ class Plan:
                     corpus.source,
                 ]
             )
-        key = "Drawn: tokens trained on, in any stage. Tail: tokens after the last window, never seen."
-        key += "\nCopies: the source's documents that equal an earlier one. `dedup` leaves them out."
+        key = "Drawn: tokens trained on. Tail: tokens after the last window. Copies: of earlier documents."
         return _table([*header, "tail", "padding", "copies", "source"], rows, (0, 11), key)
 
     def _left_out_table(self) -> str:
