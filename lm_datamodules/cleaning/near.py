@@ -22,6 +22,7 @@ _FILTER_BITS = 4
 # A run in more of a set's documents than this, or more often in training, is a stock phrase such as a system
 # prompt, and doesn't count.
 _MOST_REPEATS = 10
+_LONG_QUOTATION = 50  # Words in a row. That is a leak however long the document is.
 
 
 @dataclass
@@ -66,6 +67,12 @@ class HeldOutRuns:
         words = self.words[chosen]
         added = np.minimum(np.diff(words, prepend=-RUN_WORDS), RUN_WORDS)
         return np.diff(running_total(added)[np.flatnonzero(chosen).searchsorted(self.firsts)])
+
+    def has_long_stretch(self, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        runs = np.flatnonzero(chosen)
+        later = _LONG_QUOTATION - RUN_WORDS
+        starts = runs[:-later][self.words[runs[later:]] - self.words[runs[:-later]] == later]
+        return np.diff(starts.searchsorted(self.firsts)) > 0
 
     def copied_runs(self, counts: Ints) -> NDArray[np.bool_]:
         """The runs that show a copy, from how often the training text has each.
@@ -137,7 +144,8 @@ class NearCopies(NamedTuple):
 
     Attributes:
         documents: Those of which over half is held-out text.
-        passages: What the others hold of a leaked document: one of which over half is in the training text.
+        passages: What the others hold of a leaked document: one of which the training text has over half, or
+            a long stretch.
     """
 
     documents: Ints
@@ -161,6 +169,7 @@ def near_copies(trained: Split, splits: Sequence[Split], label: str) -> NearCopi
         copied = held_out.copied_runs(counts[numbers])
         its_own = copied | (counts[numbers] == 0)
         chosen = 2 * held_out.words_in_each(copied) > held_out.words_in_each(its_own)
+        chosen |= held_out.has_long_stretch(copied)
         is_copied[numbers[copied]] = True
         has_leaked[numbers[copied & chosen.repeat(np.diff(held_out.firsts))]] = True
         leaked.append(np.column_stack([held_out.bounds[:-1], held_out.bounds[1:]])[chosen])

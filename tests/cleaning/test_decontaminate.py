@@ -179,6 +179,11 @@ class TestNear:
         data = stage(source=file([long]), val_source=file(exam), decontaminate="near")
         assert not shares_a_run(trained(data), exam) and len(trained(data)[0]) > len(long) / 2
 
+    def test_a_long_quotation_from_a_far_longer_document(self, file):
+        long = f"{book(1, 500)} {EXAM[7]} {book(2, 500)}"
+        data = stage(source=file([long]), val_source=file(["\n".join(EXAM)]), decontaminate="near")
+        assert not shares_a_run(trained(data), EXAM) and len(trained(data)[0]) > 0.8 * len(long)
+
     def test_a_document_that_is_copied_many_times(self, file):
         copies = [f"Copy {number}: {edited(EXAM[0], 30)}" for number in range(30)]
         assert (

@@ -24,7 +24,7 @@ def texts_of(data, split="train", name="a"):
 @pytest.mark.parametrize(
     "names",
     [("wiki.train.txt", "wiki.valid.txt"), ("train/a.txt", "validation/a.txt"), ("Train-0.txt", "Val-0.txt"),
-     ("corpus.txt", "test.txt"), ("dev.txt", "test.txt"), ("training.txt", "testing.txt"),
+     ("corpus.txt", "test.txt"), ("dev.txt", "test.txt"), ("a-training.txt", "b-testing.txt"),
      ("trainset.txt", "validset.txt")],
 )  # fmt: skip
 def test_they_are_refused_unless_a_list_joins_them(tmp_path, names, ending):
