@@ -50,14 +50,20 @@ def measure(folder: Path, settings: dict[str, Any]) -> str:
     data.prepare_data()
     seconds = time.process_time() - start
     done.set()
-    data.setup("fit")
-    times = []
-    for epoch in range(5):
-        start = time.process_time()
-        batches = sum(1 for _ in islice(data.train_dataloader(epoch=epoch), _BATCHES))
-        times.append((time.process_time() - start) / batches)
     peak = (max(sizes) - sizes[0]) / 1e6
-    return f"{seconds:.2f} s, peak +{peak:.0f} MB, a batch {1e6 * np.median(times):.0f} µs"
+    plain = StageDataModule(name="text", source=folder / "text.jsonl", **shape)
+    data.setup("fit")
+    plain.setup("fit")
+    own, usual = np.median(
+        [[batch_time(data, epoch), batch_time(plain, epoch)] for epoch in range(9)], axis=0
+    )
+    return f"{seconds:.2f} s, peak +{peak:.0f} MB, a batch {1e6 * own:.0f} µs, {own / usual:.2f}x a plain one"
+
+
+def batch_time(data: StageDataModule, epoch: int) -> float:
+    start = time.process_time()
+    batches = sum(1 for _ in islice(data.train_dataloader(epoch=epoch), _BATCHES))
+    return (time.process_time() - start) / batches
 
 
 def main() -> None:

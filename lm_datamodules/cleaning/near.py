@@ -72,7 +72,8 @@ class HeldOutRuns:
         runs = np.flatnonzero(chosen)
         later = _LONG_QUOTATION - RUN_WORDS
         starts = runs[:-later][self.words[runs[later:]] - self.words[runs[:-later]] == later]
-        return np.diff(starts.searchsorted(self.firsts)) > 0
+        counts: Ints = np.diff(starts.searchsorted(self.firsts))
+        return counts > 0
 
     def copied_runs(self, counts: Ints) -> NDArray[np.bool_]:
         """The runs that show a copy, from how often the training text has each.

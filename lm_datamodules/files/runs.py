@@ -27,6 +27,8 @@ _ORIGIN = mmap.PAGESIZE
 _EVERYTHING = memoryview(Memory.from_address(_ORIGIN)).cast("B")[: 2**48].toreadonly()
 # NumPy can't count the bytes of that many items of 2**15 bytes. Runs so long are few, and are copied singly.
 _LONG = 15
+# Short runs take a NumPy call for each size, so batches with about this many values are copied together.
+_COPIED_TOGETHER = 2**18
 _RESIDENCY_PROBES = 16
 _MOST_ADVICE = 2**16
 
@@ -48,7 +50,14 @@ class Runs:
         dtype: np.dtype[Any],
         fill: int = 0,
     ) -> None:
-        batches, rows, width = shape
+        batches, self._batch_rows, width = shape
+        self._together = (
+            min(batches, _COPIED_TOGETHER // (shape[1] * width)) if (lengths < width).any() else 1
+        )
+        self._together = max(1, self._together)
+        self._last: tuple[int, NDArray[Any]] | None = None
+        batches = -(-batches // self._together)
+        rows = shape[1] * self._together
         self._addresses = addresses
         self._sizes = lengths * dtype.itemsize
         self._maps = maps
@@ -91,6 +100,12 @@ class Runs:
 
     def read(self, batch: int) -> NDArray[Any]:
         """(rows, width)"""
+        number, within = divmod(batch, self._together)
+        if self._last is None or self._last[0] != number:
+            self._last = number, self._copy(number)
+        return self._last[1][within * self._batch_rows : (within + 1) * self._batch_rows]
+
+    def _copy(self, batch: int) -> NDArray[Any]:
         if self._rows is None:
             table = np.full(self._shape, self._fill, self._dtype)
         else:

@@ -89,8 +89,11 @@ def cut_at_edges(pairs: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints, In
     Returns how many pieces each has, their starts and stops, and what to add to those to get the base's.
     """
     edges, places = pairs.T
-    firsts = edges[:-1].searchsorted(starts, "right") - 1
-    counts = np.maximum(edges.searchsorted(stops) - firsts, 1)
+    order = starts.argsort()  # A search for sorted keys stays in the CPU's cache.
+    found = np.empty((len(starts), 2), np.int64)
+    found[order] = edges[:-1].searchsorted(np.column_stack([starts, stops - 1])[order], "right") - 1
+    firsts, lasts = found.T
+    counts = np.maximum(lasts - firsts, 0) + 1
     numbers = ranges(firsts, counts)
     lows = np.maximum(edges[numbers], starts.repeat(counts))
     highs = np.minimum(edges[numbers + 1], stops.repeat(counts))
