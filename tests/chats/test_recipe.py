@@ -29,7 +29,7 @@ def batches(folder, source, **stage):
 
 def test_its_loss_is_the_mean_over_the_targets_and_never_nan(module, tmp_path):
     without_targets = 0
-    for batch in batches(tmp_path, "long_prompt.jsonl"):
+    for batch in batches(tmp_path, "long_prompt.jsonl", packing="concat"):
         output, labels = module(batch), batch["labels"][0, 1:]
         by_hand = torch.nn.functional.cross_entropy(output.logits[0, :-1], labels).nan_to_num()
         assert torch.allclose(module.training_step(batch, 0), by_hand)
