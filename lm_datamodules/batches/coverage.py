@@ -11,14 +11,13 @@ from lm_datamodules.errors import ConfigError
 from lm_datamodules.ragged import Ints, ranges
 from lm_datamodules.settings import CorpusSettings
 from lm_datamodules.store.manifest import MANIFEST
-from lm_datamodules.store.split import Split, SplitName
+from lm_datamodules.store.split import SPLIT_NOUNS, Split, SplitName
 from lm_datamodules.token_files.stream import TokenStream
 
 _SHOWN_REMARKS = 8
 # Masks, and tokens that have no index of documents, are read at every start, so only this far.
 _SCANNED_TOKENS = 2**26
 _GROUP_TOKENS = 2**22
-_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 logger = logging.getLogger("lm_datamodules")
 
@@ -74,15 +73,15 @@ def _left_out(stream: TokenStream, seq_len: int, corpus: CorpusSettings, of: Spl
         long, tokens = long + int((sizes > seq_len).sum()), tokens + int(sizes[sizes > seq_len].sum())
     if long == documents and limit == stream.tokens and of != "train":
         raise ConfigError(
-            f"none of its {documents:,} {_NAMES[of]} document(s) fits in a row of {seq_len:,} "
+            f"none of its {documents:,} {SPLIT_NOUNS[of]} document(s) fits in a row of {seq_len:,} "
             "tokens, and packing='whole' leaves out the longer ones. Raise `seq_len`, or use "
             "packing='best_fit'."
         ).about(corpus)
     if long:
         yield (
-            f"{corpus.label}: packing='whole' leaves out {long:,} of {documents:,} {_NAMES[of]} documents"
-            f"{_scope(stream, limit)} ({tokens / limit:.1%} of the tokens), which are longer than a row of "
-            f"{seq_len:,}. The longest has {longest:,} tokens."
+            f"{corpus.label}: packing='whole' leaves out {long:,} of {documents:,} {SPLIT_NOUNS[of]} "
+            f"documents{_scope(stream, limit)} ({tokens / limit:.1%} of the tokens), which are longer than a "
+            f"row of {seq_len:,}. The longest has {longest:,} tokens."
         )
 
 
@@ -94,7 +93,7 @@ def _cut_chats(
     starts, sizes = np.concatenate([each[:-1] for each in groups]), np.concatenate(list(map(np.diff, groups)))
     is_masked = _targets(stream, starts, sizes) < sizes
     is_long = is_masked & (sizes > seq_len)
-    chats = f"of {int(is_masked.sum()):,} {_NAMES[of]} chats{_scope(stream, limit)}"
+    chats = f"of {int(is_masked.sum()):,} {SPLIT_NOUNS[of]} chats{_scope(stream, limit)}"
     if not is_long.any():
         cut = is_masked & (starts // seq_len != (starts + sizes - 2) // seq_len)
         if is_concat and cut.any() and of == "train":

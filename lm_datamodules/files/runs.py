@@ -51,13 +51,11 @@ class Runs:
         fill: int = 0,
     ) -> None:
         batches, self._batch_rows, width = shape
-        self._together = (
-            min(batches, _COPIED_TOGETHER // (shape[1] * width)) if (lengths < width).any() else 1
-        )
-        self._together = max(1, self._together)
+        fitting = _COPIED_TOGETHER // (self._batch_rows * width) if (lengths < width).any() else 1
+        self._together = max(1, min(batches, fitting))
         self._last: tuple[int, NDArray[Any]] | None = None
         batches = -(-batches // self._together)
-        rows = shape[1] * self._together
+        rows = self._batch_rows * self._together
         self._addresses = addresses
         self._sizes = lengths * dtype.itemsize
         self._maps = maps

@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_datamodules.ragged import Floats, Ints, running_total
+from lm_datamodules.sampling.permutation import GOLDEN_GAMMA
 
 # Checkpoints record positions in these bins, so the constants never change.
 _SAMPLED_TOKENS = 2**18
-_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Scored(NamedTuple):
@@ -31,7 +31,7 @@ class Scored(NamedTuple):
 
     def keys(self) -> NDArray[np.complex128]:
         """NumPy sorts complex numbers by their real parts first."""
-        return self.scores + 1j * (self.starts.astype(np.uint64) * _GOLDEN_GAMMA >> np.uint64(11))
+        return self.scores + 1j * (self.starts.astype(np.uint64) * np.uint64(GOLDEN_GAMMA) >> np.uint64(11))
 
 
 class Bins:

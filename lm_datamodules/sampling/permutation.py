@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 # Fewer bits leave the round function too few inputs to shuffle a handful of windows evenly.
 _MIN_BITS = 6
-_GOLDEN_GAMMA = 0x9E3779B97F4A7C15
-_ROUND_CONSTANTS = [np.array(number * _GOLDEN_GAMMA % 2**64, np.uint64) for number in range(1, 9)]
+GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+_ROUND_CONSTANTS = [np.array(number * GOLDEN_GAMMA % 2**64, np.uint64) for number in range(1, 9)]
 # Arrays, because NumPy would convert scalars again on each of the many small operations.
 _SHIFTS = [np.array(shift, np.uint64) for shift in (30, 27, 31)]
 _MULTIPLIERS = [np.array(factor, np.uint64) for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
@@ -26,7 +26,7 @@ def shuffle_key(*parts: object) -> int:
 def shuffled(positions: NDArray[np.int64], size: int, key: int) -> NDArray[np.int64]:
     """Map positions in an endless stream to indexes under `size`, in a fresh order on every pass."""
     passes, offsets = np.divmod(positions, size)
-    keys = _scramble(_scramble(passes.view(np.uint64) + np.uint64(_GOLDEN_GAMMA)) ^ np.uint64(key))
+    keys = _scramble(_scramble(passes.view(np.uint64) + np.uint64(GOLDEN_GAMMA)) ^ np.uint64(key))
     bits = max(_MIN_BITS, (size - 1).bit_length())
     indexes = _feistel(offsets.view(np.uint64), keys, bits)
     # Cycle walking: the network permutes 2**bits values, so step on until back under `size`.

@@ -11,6 +11,7 @@ import numpy as np
 
 from lm_datamodules.errors import ConfigError, SourceError, naming
 from lm_datamodules.files.memo import Memo
+from lm_datamodules.sampling.permutation import GOLDEN_GAMMA
 from lm_datamodules.settings import CorpusSettings
 from lm_datamodules.sources.base import BaseSource, Source, for_training
 from lm_datamodules.sources.convert import as_source
@@ -29,7 +30,6 @@ Declared = tuple[CorpusSettings, dict[SplitName, Any]]
 
 _BYTES_PER_TOKEN = 8  # More than tokenizers reach, so that a sample fills `val_tokens`.
 _FEWEST_SAMPLED = 1000  # Documents.
-_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 class CorpusSources:
@@ -162,7 +162,8 @@ def _even_sample(split: Split, tokens: int) -> Split:
     spans = stacked(np.column_stack([block.starts, block.stops]) for block in split.indexed())
     groups = np.arange(len(spans) // every)
     # Not the same place in each group, or a set that alternates two languages would give only one.
-    within = (groups.astype(np.uint64) * _GOLDEN_GAMMA >> np.uint64(33)).astype(np.int64) * every >> 31
+    fractions = groups.astype(np.uint64) * np.uint64(GOLDEN_GAMMA) >> np.uint64(33)  # In 31 bits.
+    within = fractions.astype(np.int64) * every >> 31
     return split.view(KeptSpans.of(spans[groups * every + within]), f"one in {every}")
 
 

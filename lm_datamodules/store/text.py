@@ -106,7 +106,7 @@ class TextSplitBuilder:
         """
         assert split.store is not None
         tokenizer = spec.tokenizer
-        holdout = Holdout(**split.store.manifest.holdout)
+        holdout = split.store.holdout
         hashes = (int(value) for shard_hashes in split.store.columns("hash") for value in shard_hashes)
         left = split.store.documents
         score = math.nan
